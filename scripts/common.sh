@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Shared by the scripts in this folder.
+
+repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/vmm
+PATH=$PATH:/usr/sbin:/sbin
+export repository
+
+say() {
+	echo "${0##*/}: $*" >&2
+}
+
+die() {
+	say "$@"
+	exit 1
+}
+
+# Prints the comment at the top of the running script.
+usage() {
+	sed -n '2,/^[^#]/s/^# \?//p' "$0"
+}
+
+need() {
+	local program
+	for program; do
+		command -v "$program" >/dev/null || die "$program is not installed; run scripts/setup"
+	done
+}
+
+# Prints a short hash of stdin.
+digest() {
+	sha256sum | cut -c1-16
+}
+
+# cached NAME COMMAND...: makes sure that the folder $cache/NAME exists, by running COMMAND... FOLDER if it
+# does not. It appears whole or not at all, and of several callers at once only one does the work.
+cached() {
+	local entry=$cache/$1
+	shift
+	[ ! -d "$entry" ] || return 0
+	mkdir -p "$cache"
+	(
+		flock -n 9 || { say "waiting for another process to make $entry" && flock 9; }
+		[ ! -d "$entry" ] || exit 0
+		rm -rf "$entry.partial"
+		mkdir "$entry.partial"
+		"$@" "$entry.partial"
+		mv "$entry.partial" "$entry"
+	) 9>"$entry.lock"
+}
+
+# Prints what /dev/kvm is to this user: "hardware" (VT-x or AMD-V), "software" (such as PVM) or "none".
+kvm_kind() {
+	if [ ! -c /dev/kvm ] || ! { true <>/dev/kvm; } 2>/dev/null; then
+		echo none
+	elif [ -d /sys/module/kvm_intel ] || [ -d /sys/module/kvm_amd ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+		echo hardware
+	else
+		echo software
+	fi
+}
