@@ -1,0 +1,154 @@
+/*
+ * A virtio device and its MMIO transport (virtio 1.2, 4.2).
+ *
+ * A device embeds struct virtio_device and fills in struct virtio_ops. All of its code runs on the IO thread, or on
+ * the control thread before that starts or after it ends; the control thread reaches a running one by loop_call. vCPUs
+ * only ever touch the transport's registers, including its copy of the configuration space.
+ */
+#pragma once
+
+#include <linux/virtio_config.h>
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "bus/bus.h"
+#include "bus/irq.h"
+#include "devices/virtio/queue.h"
+#include "io/loop.h"
+#include "state/state.h"
+
+#define VIRTIO_MAX_QUEUES 5
+#define VIRTIO_MAX_CONFIG 64
+#define VIRTIO_MMIO_BYTES (4 * KIB)
+
+/* How many chains a device takes from a queue in one turn. With more to do, it calls virtio_schedule. */
+#define VIRTIO_BUDGET 64
+
+struct virtio_ops {
+	uint32_t id;                     /* VIRTIO_ID_... */
+	const struct state_table *state; /* relative to the struct virtio_device, so embed that first; may be NULL */
+	bool polled;                     /* latency matters: spin briefly on its busy queues */
+
+	/* Looks at every queue and does what can be done. Called after a kick, activation, a resume and
+	 * virtio_schedule, and only while the device is active. It may be called for nothing. */
+	void (*serve)(struct virtio_device *device);
+
+	/* Optional. The driver is ready, and device->features holds what it accepted. With restored, the state has just
+	 * been loaded from a snapshot and the VM is paused: leave guest memory alone until serve. */
+	void (*activate)(struct virtio_device *device, bool restored);
+
+	/* Optional. Back to the state before activation. No request is in flight. */
+	void (*reset)(struct virtio_device *device);
+
+	/* Frees the device, after virtio_destroy. The IO thread has ended. */
+	void (*destroy)(struct virtio_device *device);
+};
+
+/* What a machine lends to its devices. */
+struct virtio_host {
+	struct memory *memory;
+	struct loop *loop;
+	struct disk_io *disk_io;
+	const struct log *log;
+	const atomic_bool *stop_waiting; /* a vCPU that waits for a reset gives up when this is set */
+	bool polling;
+};
+
+/* The registers, as they are saved. */
+struct virtio_registers {
+	uint32_t status;
+	uint32_t device_features_select;
+	uint32_t driver_features_select;
+	uint32_t queue_select;
+	uint32_t config_generation;
+	uint64_t driver_features;
+	struct virtq_settings queues[VIRTIO_MAX_QUEUES];
+	uint16_t queue_index[VIRTIO_MAX_QUEUES]; /* only for a snapshot, as is the next */
+	uint32_t interrupt_status;
+	uint8_t config[VIRTIO_MAX_CONFIG];
+};
+
+struct virtio_device {
+	/* Set by the device before virtio_init. */
+	const struct virtio_ops *ops;
+	char name[80];    /* for the log: "drive rootfs" */
+	uint64_t offered; /* its own feature bits; the transport adds those of the ring */
+	uint32_t queue_count;
+	uint32_t config_writable_offset; /* the part of the configuration that the driver may write, if any */
+	uint32_t config_writable_size;
+	struct counters counters;
+
+	/* For the device to use. */
+	struct virtio_host host;
+	struct virtq queues[VIRTIO_MAX_QUEUES];
+	uint64_t features;
+	bool active;
+	struct loop_task serve_task; /* to give to a throttle */
+	struct log_limit log_limit;
+
+	/* The transport's own. */
+	struct irq irq;
+	struct loop_watch kick;
+	struct loop_task publish_task;
+	struct loop_task poll_task;
+	uint64_t poll_ns;
+	uint64_t idle_since;
+	uint32_t in_flight;
+	bool halted; /* virtq_pop gives nothing */
+	bool broken;
+	bool paused;
+	counter_t driver_errors;
+
+	pthread_mutex_t lock; /* guards the next three */
+	struct virtio_registers registers;
+	bool handed_over; /* the IO thread has the queues, or is about to */
+	bool probed;
+	_Atomic uint32_t interrupt_status;
+	_Atomic uint32_t pending; /* what a vCPU has asked of the IO thread */
+};
+
+/* ---- For devices ---- */
+
+/* After a failure there is nothing to destroy. */
+int virtio_init(struct virtio_device *device, const struct virtio_host *host, struct vmm_error *error);
+void virtio_destroy(struct virtio_device *device);
+
+static inline bool virtio_has(const struct virtio_device *device, uint32_t feature)
+{
+	return device->features & BIT(feature);
+}
+
+/* Has serve called soon. */
+void virtio_schedule(struct virtio_device *device);
+
+/* The driver broke a rule: logs why, asks it for a reset, and takes no more chains until then. Chains that the device
+ * holds may simply be dropped. */
+void virtio_fail(struct virtio_device *device, const char *format, ...) PRINTF(2, 3);
+
+/* Logs a backend's trouble under the device's name, at a bounded rate. */
+#define virtio_warn(device, format, ...)                                                                               \
+	log_limited((device)->host.log, &(device)->log_limit, "%s: " format, (device)->name, ##__VA_ARGS__)
+
+/* Bracket a disk request that holds a chain. A reset waits for it. */
+void virtio_io_begin(struct virtio_device *device);
+void virtio_io_end(struct virtio_device *device);
+
+/* The configuration space, which snapshots keep. Writing tells an active driver, if anything changed. */
+void virtio_config_write(struct virtio_device *device, size_t offset, const void *bytes, size_t length);
+void virtio_config_read(struct virtio_device *device, size_t offset, void *bytes, size_t length);
+
+/* ---- For the machine ---- */
+
+struct bus_range virtio_bus_range(struct virtio_device *device, uint64_t base);
+
+/* IO thread. Pausing stops the taking of chains; once the disks have drained, virtio_settle finishes what is
+ * half done, so that the rings and the registers tell the whole state. */
+void virtio_pause(struct virtio_device *device);
+void virtio_settle(struct virtio_device *device);
+void virtio_resume(struct virtio_device *device);
+
+/* While paused. */
+void virtio_save(struct virtio_device *device, struct state_writer *writer);
+
+/* On a new device, before the IO thread starts. Activates it by the same checks as a driver would meet. */
+int virtio_load(struct virtio_device *device, struct state_reader reader, struct vmm_error *error);

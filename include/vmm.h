@@ -1,0 +1,446 @@
+/*
+ * libvmm: micro-VMs and function guests on KVM, inside your own process.
+ *
+ *	vmm_create, vmm_set_..., vmm_start or vmm_snapshot_load, vmm_wait, vmm_destroy
+ *
+ * These rules hold for every function unless its comment says otherwise.
+ *
+ * Errors	A function returns 0 or a negative errno, and explains a failure in *error, which may be NULL.
+ *		A call that fails has changed nothing.
+ * Structs	Zero a struct, set its size member to its sizeof, then fill in what you need. Later releases only
+ *		append members, for which zero keeps today's behaviour. Members carry the names of the JSON keys.
+ * Ownership	Strings and structs are copied and descriptors are duplicated: the arguments stay yours.
+ * Threads	One thread at a time may use a handle. Different handles are independent.
+ * Signals	The first start installs an empty handler for VMM_SIGNAL, which interrupts vCPUs. Leave that signal
+ *		alone. The library's threads block all other asynchronous signals. It has no other process-wide state.
+ * Forking	A child cannot use its parent's handles, and does not inherit guest memory.
+ */
+#ifndef VMM_H
+#define VMM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define VMM_SIGNAL 62 /* SIGRTMAX - 2 */
+#define VMM_MAX_VCPUS 64
+#define VMM_MAX_DEVICES 19     /* drives, interfaces and all other virtio devices together */
+#define VMM_SNAPSHOT_VERSION 1 /* of the state files that this release writes */
+
+struct vmm_error {
+	const char *field; /* the static name of the member at fault, or NULL */
+	char message[504]; /* the thing, the cause and, where there is one, the cure */
+};
+
+/* The library's version, such as "1.2.3". */
+const char *vmm_version(void);
+
+/* ---- The handle ---- */
+
+struct vmm;
+
+enum vmm_log_level { VMM_LOG_OFF, VMM_LOG_ERROR, VMM_LOG_WARN, VMM_LOG_INFO, VMM_LOG_DEBUG, VMM_LOG_TRACE };
+
+enum vmm_thread {
+	VMM_THREAD_VCPU,   /* runs the guest; one for each vCPU */
+	VMM_THREAD_IO,     /* serves every virtio device */
+	VMM_THREAD_WORKER, /* makes the calls that block: disk IO without io_uring, watching a page-fault handler */
+};
+
+struct vmm_log_entry {
+	enum vmm_log_level level;
+	const char *thread; /* the name of the library's thread that logs, or NULL on yours */
+	const char *file;
+	uint32_t line;
+	const char *message; /* without a final newline */
+};
+
+/* The callbacks are optional. They run on any thread, must not block and must not call the library. */
+struct vmm_options {
+	size_t size;
+	void *context; /* the callbacks' first argument */
+	void (*log)(void *context, const struct vmm_log_entry *entry);
+	/* Runs first on each new thread, and on all of them before any guest instruction: the place for a seccomp
+	 * filter or an affinity. A negative errno fails the start. No thread is created after the start. */
+	int (*thread_start)(void *context, enum vmm_thread role);
+	/* The page-fault handler of a restored VM has died. Any thread that now touches a missing page, the caller
+	 * of vmm_pause or vmm_snapshot_create included, waits for ever: going on with zeros would ruin the guest's
+	 * disks. End the process here, or see vmm_destroy. */
+	void (*memory_lost)(void *context);
+	/* Where ephemeral drives are kept. NULL: beside their image, or else in /var/tmp. */
+	const char *scratch_dir;
+};
+
+/* Makes a VM with one vCPU, 128 MiB and no devices. It needs no KVM until it starts. options may be NULL. */
+int vmm_create(const struct vmm_options *options, struct vmm **vm, struct vmm_error *error);
+
+/* Stops the guest, finishes its disk requests, removes its sockets and frees everything. Accepts NULL.
+ * After memory_lost it only stops the vCPUs and removes the sockets; the rest stays until the process ends. */
+void vmm_destroy(struct vmm *vm);
+
+/* ---- Configuration, before the start. Setting a thing again, or a device with the same id, replaces it. ---- */
+
+enum vmm_huge_pages { VMM_HUGE_PAGES_NONE, VMM_HUGE_PAGES_TRANSPARENT, VMM_HUGE_PAGES_2M };
+
+enum vmm_cpu_template {
+	VMM_CPU_TEMPLATE_NONE,
+	VMM_CPU_TEMPLATE_C3,
+	VMM_CPU_TEMPLATE_T2,
+	VMM_CPU_TEMPLATE_T2S,
+	VMM_CPU_TEMPLATE_T2CL,
+	VMM_CPU_TEMPLATE_T2A,
+};
+
+struct vmm_machine {
+	size_t size;
+	uint64_t mem_size_mib;
+	uint32_t vcpu_count; /* 1 to VMM_MAX_VCPUS; with smt, 1 or even */
+	enum vmm_huge_pages huge_pages;
+	enum vmm_cpu_template cpu_template; /* any but NONE discards what vmm_set_cpu gave */
+	bool smt;
+	bool track_dirty_pages; /* makes diff snapshots exact, at some cost in speed */
+	bool boot_timer;        /* log the time at which the guest writes the byte 123 to 0xc0000000 */
+	bool no_polling;        /* never spin on a busy queue: less host CPU, more latency */
+};
+int vmm_set_machine(struct vmm *vm, const struct vmm_machine *machine, struct vmm_error *error);
+
+enum vmm_cpuid_register { VMM_CPUID_EAX, VMM_CPUID_EBX, VMM_CPUID_ECX, VMM_CPUID_EDX };
+
+/* In both modifiers, the bits set in mask take their value from value. */
+struct vmm_cpuid_modifier {
+	uint32_t leaf;
+	uint32_t subleaf;
+	uint32_t flags; /* KVM_CPUID_FLAG_... */
+	enum vmm_cpuid_register reg;
+	uint32_t mask;
+	uint32_t value;
+};
+
+struct vmm_msr_modifier {
+	uint64_t addr;
+	uint64_t mask;
+	uint64_t value;
+};
+
+struct vmm_kvm_capability {
+	uint32_t number;
+	uint32_t required; /* 1: refuse a host without it; 0: do not check it */
+};
+
+/* A custom CPU template. It takes the place of the machine's cpu_template, and is checked at the start. */
+struct vmm_cpu {
+	size_t size;
+	const struct vmm_cpuid_modifier *cpuid_modifiers;
+	size_t cpuid_modifier_count;
+	const struct vmm_msr_modifier *msr_modifiers;
+	size_t msr_modifier_count;
+	const struct vmm_kvm_capability *kvm_capabilities;
+	size_t kvm_capability_count;
+};
+int vmm_set_cpu(struct vmm *vm, const struct vmm_cpu *cpu, struct vmm_error *error);
+
+/* The files are opened now and read at the start. */
+struct vmm_boot {
+	size_t size;
+	const char *kernel_image_path; /* PVH, 64-bit ELF or bzImage */
+	const char *initrd_path;
+	const char *boot_args;   /* NULL: defaults for Linux, with its console on the serial port */
+	const void *initrd_data; /* an initrd in memory, in place of initrd_path */
+	size_t initrd_size;
+};
+int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *error);
+
+/* size tokens accrue every refill_time milliseconds; a zero in either turns the bucket off. A request larger than
+ * the bucket passes, and the next one waits until it is paid for. */
+struct vmm_token_bucket {
+	uint64_t size;
+	uint64_t one_time_burst;
+	uint64_t refill_time;
+};
+
+struct vmm_rate_limiter {
+	struct vmm_token_bucket bandwidth; /* in bytes */
+	struct vmm_token_bucket ops;
+};
+
+/* Without this call the console has no input and its output is dropped. A slow reader slows the guest down and
+ * loses nothing. The descriptors' flags are never changed. */
+struct vmm_serial {
+	size_t size;
+	const char *serial_out_path; /* a file or FIFO, opened at the start, in place of output_fd */
+	int output_fd;               /* -1 for none */
+	int input_fd;                /* -1 for none; nobody else may read it, unless it is non-blocking */
+	struct vmm_token_bucket rate_limiter;
+};
+int vmm_set_serial(struct vmm *vm, const struct vmm_serial *serial, struct vmm_error *error);
+
+enum vmm_cache_type {
+	VMM_CACHE_WRITEBACK, /* the guest's flush is the host's fdatasync */
+	VMM_CACHE_UNSAFE,    /* the guest cannot flush, so a crash of the host can lose its writes */
+};
+
+enum vmm_io_engine {
+	VMM_IO_ASYNC, /* io_uring; becomes SYNC, in vmm_get_config too, on a host that forbids it */
+	VMM_IO_SYNC,  /* ordinary calls on worker threads */
+};
+
+/* Ids, here and below, are 1 to 64 letters, digits and underscores. */
+struct vmm_drive {
+	size_t size;
+	const char *drive_id;
+	const char *path_on_host; /* a file or a block device; NULL to use fd */
+	const char *partuuid;
+	struct vmm_rate_limiter rate_limiter;
+	int fd;
+	enum vmm_cache_type cache_type;
+	enum vmm_io_engine io_engine;
+	bool is_root_device;
+	bool is_read_only;
+	bool direct;    /* bypass the host's page cache (O_DIRECT) */
+	bool shared;    /* waive the lock that keeps two VMs from writing to one image */
+	bool ephemeral; /* work on a private copy that vanishes with the VM; snapshots hold its contents */
+};
+int vmm_set_drive(struct vmm *vm, const struct vmm_drive *drive, struct vmm_error *error);
+
+enum vmm_net_backend {
+	VMM_NET_TAP,    /* the tap host_dev_name, created if it is absent */
+	VMM_NET_TAP_FD, /* fd is a tap with IFF_NO_PI and IFF_VNET_HDR; it becomes non-blocking */
+	VMM_NET_STREAM, /* fd is a stream socket; each frame follows its length as 32 big-endian bits */
+};
+
+struct vmm_net {
+	size_t size;
+	const char *iface_id;
+	const char *host_dev_name;
+	const char *guest_mac; /* "06:00:00:00:00:01"; NULL lets the guest choose */
+	/* VMM_NET_STREAM only: sees a private copy of each frame from the guest on the IO thread; false drops it. */
+	bool (*filter)(void *context, const uint8_t *frame, size_t length);
+	void *filter_context;
+	struct vmm_rate_limiter rx_rate_limiter;
+	struct vmm_rate_limiter tx_rate_limiter;
+	enum vmm_net_backend backend;
+	int fd;
+	uint32_t mtu; /* 68 to 65535; 0 advertises none */
+};
+int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error);
+
+struct vmm_vsock {
+	size_t size;
+	const char *uds_path; /* the Unix socket to listen on; NULL for none, leaving only vmm_vsock_open */
+	uint64_t guest_cid;   /* 3 or more */
+};
+int vmm_set_vsock(struct vmm *vm, const struct vmm_vsock *vsock, struct vmm_error *error);
+
+struct vmm_entropy {
+	size_t size;
+	struct vmm_rate_limiter rate_limiter;
+};
+int vmm_set_entropy(struct vmm *vm, const struct vmm_entropy *entropy, struct vmm_error *error);
+
+struct vmm_balloon {
+	size_t size;
+	uint32_t amount_mib;
+	uint32_t stats_polling_interval_s; /* 0: no statistics */
+	bool deflate_on_oom;
+	bool free_page_hinting;
+	bool free_page_reporting;
+};
+/* Also after the start, to change amount_mib or a stats_polling_interval_s that is not 0. */
+int vmm_set_balloon(struct vmm *vm, const struct vmm_balloon *balloon, struct vmm_error *error);
+
+struct vmm_pmem {
+	size_t size;
+	const char *id;
+	const char *path_on_host; /* opened at the start */
+	struct vmm_rate_limiter rate_limiter;
+	bool root_device;
+	bool read_only;
+};
+int vmm_set_pmem(struct vmm *vm, const struct vmm_pmem *pmem, struct vmm_error *error);
+
+/* The metadata service. The library answers ARP and TCP for its address; you speak HTTP, through vmm_mmds_open. */
+struct vmm_mmds {
+	size_t size;
+	const char *network_interfaces; /* ids of interfaces that are already set, with commas between them */
+	const char *ipv4_address;       /* link-local; NULL for 169.254.169.254 */
+	uint32_t version;               /* 1 or 2; like imds_compat, only kept for you, in snapshots too */
+	bool imds_compat;
+};
+int vmm_set_mmds(struct vmm *vm, const struct vmm_mmds *mmds, struct vmm_error *error);
+
+enum vmm_state { VMM_NOT_STARTED, VMM_RUNNING, VMM_PAUSED };
+
+/* What is in force now. A thing that was never set is NULL, but for machine. Lists end with NULL and are in the
+ * order in which the guest finds them: the root device, then the order of setting. */
+struct vmm_config {
+	enum vmm_state state;
+	const struct vmm_machine *machine;
+	const struct vmm_cpu *cpu;
+	const struct vmm_boot *boot;
+	const struct vmm_serial *serial;
+	const struct vmm_drive *const *drives;
+	const struct vmm_net *const *nets;
+	const struct vmm_pmem *const *pmems;
+	const struct vmm_vsock *vsock;
+	const struct vmm_entropy *entropy;
+	const struct vmm_balloon *balloon;
+	const struct vmm_mmds *mmds;
+};
+/* The result is the handle's, and holds until a call changes the VM. Its parts may be passed to that call. */
+const struct vmm_config *vmm_get_config(struct vmm *vm);
+
+/* ---- Running ---- */
+
+/* Boots the guest and returns. After a failure the VM can be configured and started again. */
+int vmm_start(struct vmm *vm, struct vmm_error *error);
+
+/* Returns once the vCPUs have stopped and no disk request is in flight. Guest memory then does not change. */
+int vmm_pause(struct vmm *vm, struct vmm_error *error);
+int vmm_resume(struct vmm *vm, struct vmm_error *error);
+
+int vmm_send_ctrl_alt_del(struct vmm *vm, struct vmm_error *error);
+
+enum vmm_exit_reason {
+	VMM_EXIT_REBOOT = 1,
+	VMM_EXIT_POWER_OFF, /* or halted for good; noticed within a second */
+	VMM_EXIT_PANIC,
+	VMM_EXIT_CRASH,   /* a triple fault, or something that KVM cannot run */
+	VMM_EXIT_FAILURE, /* the host's fault, not the guest's */
+};
+
+struct vmm_exit {
+	enum vmm_exit_reason reason;
+	char message[508];
+};
+
+/* Waits for the guest to end: for ever if timeout_ms is negative. Returns 0 with *exit filled, as often as it is
+ * asked; -ETIMEDOUT; -EINTR if a signal came; or -EINVAL before the start. */
+int vmm_wait(struct vmm *vm, int timeout_ms, struct vmm_exit *exit);
+
+/* A descriptor that polls readable once the guest has ended. It is the handle's: neither read nor close it. */
+int vmm_event_fd(const struct vmm *vm);
+
+/* Gives a running drive another image, or reopens the same path. Requests in flight finish on the old one. */
+int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_host, struct vmm_error *error);
+
+enum vmm_limited {
+	VMM_LIMIT_DRIVE,
+	VMM_LIMIT_NET_RX,
+	VMM_LIMIT_NET_TX,
+	VMM_LIMIT_PMEM,
+	VMM_LIMIT_ENTROPY, /* id is ignored */
+	VMM_LIMIT_SERIAL,  /* id and limiter->ops are ignored */
+};
+/* Replaces a running device's limiter. A bucket whose settings stay the same keeps its level. */
+int vmm_change_rate_limiter(struct vmm *vm, enum vmm_limited what, const char *id,
+			    const struct vmm_rate_limiter *limiter, struct vmm_error *error);
+
+enum vmm_vsock_direction {
+	VMM_VSOCK_CONNECT, /* to this port of the guest; if nobody listens, the socket reads end of file */
+	VMM_VSOCK_ACCEPT,  /* the guest's next connection to this port of the host */
+};
+/* After the start: returns a blocking stream socket, yours to close, that carries one vsock connection with no
+ * handshake. It does not wait for the guest. */
+int vmm_vsock_open(struct vmm *vm, enum vmm_vsock_direction direction, uint32_t port, struct vmm_error *error);
+
+/* After the start: returns a non-blocking stream socket, yours to close, that will carry one of the guest's next TCP
+ * connections to the metadata service; -EAGAIN if VMM_MMDS_CONNECTIONS are unused or in use. Open a new one for each
+ * that ends. It may be called from any thread, while the handle is in use. */
+#define VMM_MMDS_CONNECTIONS 16
+int vmm_mmds_open(struct vmm *vm, struct vmm_error *error);
+
+struct vmm_balloon_status {
+	size_t size;
+	uint32_t target_pages;
+	uint32_t actual_pages;
+	uint32_t hinting_host_cmd;  /* 0: stop, 1: done, more: the id of the run */
+	uint32_t hinting_guest_cmd; /* UINT32_MAX until the guest has sent one */
+	uint64_t stats_present;     /* bit n: the guest reported stats[n] */
+	uint64_t stats[32];         /* by VIRTIO_BALLOON_S_... of linux/virtio_balloon.h */
+};
+int vmm_balloon_status(struct vmm *vm, struct vmm_balloon_status *status, struct vmm_error *error);
+
+enum vmm_hinting {
+	VMM_HINTING_START,      /* the guest gets the hinted pages back as soon as it has finished */
+	VMM_HINTING_START_HOLD, /* the guest keeps off them until VMM_HINTING_STOP */
+	VMM_HINTING_STOP,
+};
+int vmm_balloon_hint(struct vmm *vm, enum vmm_hinting command, struct vmm_error *error);
+
+struct vmm_counter {
+	const char *group; /* "block", "net", "vcpu", ... as in the metrics; one group's counters come together */
+	const char *id;    /* the drive's, interface's or pmem device's, else NULL */
+	const char *name;
+	uint64_t value; /* since the start */
+};
+/* Calls visit for each counter of a started VM, on this thread and always in the same order. */
+void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct vmm_counter *counter), void *context);
+
+/* ---- Snapshots ---- */
+
+struct vmm_snapshot_create {
+	size_t size;
+	const char *snapshot_path;
+	const char *mem_file_path;
+	bool diff; /* only the pages changed since the last snapshot; merged into mem_file_path if that exists */
+};
+/* The VM must be paused. On failure earlier files are whole, unless they are mount points. */
+int vmm_snapshot_create(struct vmm *vm, const struct vmm_snapshot_create *request, struct vmm_error *error);
+
+enum vmm_mem_backend {
+	VMM_MEM_FILE, /* a private mapping of the file, shared between clones until they write */
+	VMM_MEM_UFFD, /* a page-fault handler that listens on this Unix socket */
+};
+
+struct vmm_drive_override {
+	size_t size;
+	const char *drive_id;
+	const char *path_on_host; /* NULL keeps the saved one */
+	bool ephemeral;           /* these two can only be turned on */
+	bool shared;
+};
+
+struct vmm_snapshot_load {
+	size_t size;
+	const char *snapshot_path;
+	const char *backend_path;
+	const struct vmm_drive_override *const *drive_overrides; /* ends with NULL */
+	/* Ends with NULL. Each names an interface and replaces its backend, host_dev_name, fd and filter. */
+	const struct vmm_net *const *network_overrides;
+	const char *vsock_override;            /* another uds_path */
+	const enum vmm_huge_pages *huge_pages; /* NULL keeps the saved setting */
+	enum vmm_mem_backend backend_type;
+	bool track_dirty_pages;
+	bool clock_realtime; /* move the guest's clock on by the time since the snapshot */
+	bool resume_vm;      /* else the VM is left paused */
+};
+/* In place of vmm_start, on a VM with no kernel, CPU template or devices set. Its serial port's settings apply. */
+int vmm_snapshot_load(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error);
+
+struct vmm_snapshot_info {
+	const struct vmm_config *config;
+	const char *written_by; /* the release */
+	const char *id;         /* in hexadecimal; the memory file repeats it */
+	const char *cpu_vendor;
+	uint64_t created; /* seconds since 1970 */
+	uint32_t version; /* of the format */
+	uint32_t tsc_khz;
+	bool diff;
+};
+/* Checks a state file and shows it to visit, whose argument holds until it returns. Needs no KVM. */
+int vmm_snapshot_inspect(const char *snapshot_path, void (*visit)(void *context, const struct vmm_snapshot_info *info),
+			 void *context, struct vmm_error *error);
+
+/* Lays the memory file diff_path over base_path, which it must follow directly, and puts the result at output_path.
+ * That may be base_path. */
+int vmm_snapshot_merge(const char *base_path, const char *diff_path, const char *output_path, struct vmm_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,49 @@
+/* The handle behind vmm.h: a configuration and, from the start on, the machine built from it. */
+#pragma once
+
+#include "base/log.h"
+#include "base/thread.h"
+#include "vm/device.h"
+
+struct machine;
+
+struct image_lock {
+	dev_t device;
+	ino_t inode;
+	int fd;
+	uint32_t holders; /* 0 for a free entry */
+};
+
+struct vmm {
+	struct vmm_options *options;
+	struct log log;
+
+	/* Our own copies, each in one block for free(). All but the first are NULL until they are set. */
+	struct vmm_machine machine_config;
+	struct vmm_cpu *cpu;
+	struct vmm_boot *boot;
+	struct vmm_serial *serial; /* its descriptors are ours */
+	struct vmm_mmds *mmds;
+	int kernel_fd;
+	int initrd_fd;
+
+	struct vm_device devices[VMM_MAX_DEVICES];
+	uint32_t device_count;
+	struct image_lock locks[VMM_MAX_DEVICES + 1];
+
+	enum vmm_state state;
+	struct machine *machine;
+	int exit_event;
+	uint64_t created_ns;
+
+	/* What vmm_get_config returns. */
+	struct vmm_config view;
+	const void *view_lists[3][VMM_MAX_DEVICES + 1];
+};
+
+/* Each fails with a message that says that the call comes too late, or too early. */
+int vm_require_new(const struct vmm *vm, const char *what, struct vmm_error *error);
+int vm_require_started(const struct vmm *vm, struct vmm_error *error);
+
+/* The saved members of struct vmm_mmds. A restore hands them to vmm_set_mmds once the devices are set. */
+extern const struct state_table mmds_config_table;
