@@ -1,0 +1,9 @@
+/* Giving up the filesystem, which needs no privilege. */
+#pragma once
+
+#include <vmm.h>
+
+/* From now on the calling thread can open, make and remove no file; it can only remove those in the folders that hold
+ * the given sockets. Open descriptors work as before. The list ends with NULL. Call it between vmm_start and
+ * seccomp_confine(ROLE_CONTROL). Returns 0, -ENOSYS if the kernel has no Landlock, or another negative errno. */
+int landlock_confine(const char *const *sockets, struct vmm_error *error);

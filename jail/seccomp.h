@@ -1,0 +1,38 @@
+/*
+ * System call filters, one for each kind of thread. jail/tools/tables.c says what each allows, and why.
+ *
+ * A forbidden call is not made. Its thread gets SIGSYS instead, whose handler is to log it and end the process with
+ * SECCOMP_EXIT_STATUS. On every thread a handler may use write, futex, clock_gettime and _exit, and no more: whatever
+ * else must be done before the end (the terminal, the sockets) is for the main thread.
+ */
+#pragma once
+
+#include <vmm.h>
+
+#define SECCOMP_EXIT_STATUS 148
+
+enum seccomp_role {
+	ROLE_STARTING, /* the main thread until the VM has started; the other threads inherit it and add their own */
+	ROLE_CONTROL,  /* the main thread from then on: it makes no more threads */
+	ROLE_RUN,      /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
+	ROLE_VCPU,
+	ROLE_IO,
+	ROLE_WORKER,
+	ROLE_METADATA, /* the metadata service's HTTP thread */
+	ROLE_COUNT,
+};
+
+/* Confines the calling thread for good, and sets its no_new_privs. */
+int seccomp_confine(enum seccomp_role role, struct vmm_error *error);
+
+/* For vmm_options.thread_start. It ignores context. */
+int seccomp_thread_start(void *context, enum vmm_thread thread);
+
+/* Makes both of those do nothing, as they do anyway under a sanitizer. Call it before there are threads. */
+void seccomp_disable(void);
+
+/* Puts a user's own filter on the calling thread and on those that it will make, beside ours. Call it first. */
+int seccomp_add_file(const char *path, struct vmm_error *error);
+
+/* The name of the call in a SIGSYS's si_syscall, or "unknown". Safe in a signal handler. */
+const char *seccomp_call_name(int number);
