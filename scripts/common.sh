@@ -1,10 +1,11 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034 # the variables are used elsewhere
 # Shared by the scripts in this folder.
 
 repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/vmm
+python_tools=$cache/python
 PATH=$PATH:/usr/sbin:/sbin
-export repository
 
 say() {
 	echo "${0##*/}: $*" >&2
@@ -58,4 +59,12 @@ kvm_kind() {
 	else
 		echo software
 	fi
+}
+
+# configure FOLDER [OPTION...]: sets up a build folder, with Ninja unless it already has a generator.
+configure() {
+	local folder=$1
+	shift
+	need cmake ninja
+	CMAKE_GENERATOR=Ninja cmake -S "$repository" -B "$folder" --log-level=WARNING "$@" >/dev/null
 }

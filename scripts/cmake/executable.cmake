@@ -1,0 +1,20 @@
+# Layers 6 and 7. They reach the machine only through libvmm.a, and so bring their own copy of src/base.
+#   vmm_front  all of them but main(), as an archive that unit tests and fuzzers link too
+#   vmm        the executable
+
+vmm_glob(front_sources api jail src/cli)
+list(FILTER front_sources EXCLUDE REGEX "/jail/tools/[^/]*$|/src/cli/main\\.c$")
+add_library(vmm_front STATIC ${front_sources} $<TARGET_OBJECTS:vmm_base_objects>)
+target_link_libraries(vmm_front PUBLIC vmm_options vmm_dep::microhttpd vmm_dep::jansson vmm_dep::cap vmm_dep::seccomp)
+
+vmm_glob(cli_sources src/cli) # BOOTSTRAP
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c OR NOT EXISTS ${PROJECT_SOURCE_DIR}/src/vm) # BOOTSTRAP
+	return() # BOOTSTRAP
+endif() # BOOTSTRAP
+add_executable(vmm src/cli/main.c)
+target_link_libraries(vmm PRIVATE vmm_front vmm::vmm)
+if(VMM_SYSTEM_LIBRARIES OR VMM_SANITIZE)
+	target_link_options(vmm PRIVATE -pie)
+else()
+	target_link_options(vmm PRIVATE -static-pie)
+endif()
