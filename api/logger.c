@@ -1,0 +1,174 @@
+#include "api/logger.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/counters.h"
+#include "base/fd.h"
+
+#define REPORT_WAIT_MS 1000
+
+struct line {
+	size_t length;
+	char text[1024];
+};
+_Static_assert(sizeof(struct line) <= PIPE_BUF, "a pipe takes a line whole or not at all");
+
+static const char level_names[][6] = { "OFF", "ERROR", "WARN", "INFO", "DEBUG", "TRACE" };
+
+static struct logger_settings current = { .fd = -1, .level = VMM_LOG_WARN };
+static const char *instance_id = LOGGER_DEFAULT_ID;
+static counter_t missed;
+
+const struct log process_log = { .write = logger_write };
+
+/* What does not fit is cut off, which leaves room for the newline. */
+PRINTF(2, 0) static void line_add_list(struct line *line, const char *format, va_list arguments)
+{
+	int length = vsnprintf(line->text + line->length, sizeof(line->text) - line->length, format, arguments);
+
+	if (length > 0)
+		line->length = min_u64(line->length + (size_t)length, sizeof(line->text) - 1);
+}
+
+PRINTF(2, 3) static void line_add(struct line *line, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	line_add_list(line, format, arguments);
+	va_end(arguments);
+}
+
+/* In UTC. Even gmtime_r takes a lock and opens the time zone's file. */
+static void line_add_time(struct line *line)
+{
+	uint64_t now = clock_read(CLOCK_REALTIME);
+	uint64_t seconds = now / NS_PER_S;
+	uint32_t second = (uint32_t)(seconds % 86400);
+	uint32_t day = (uint32_t)(seconds / 86400);
+	uint32_t year = 1970;
+	uint32_t month = 0;
+
+	for (;;) {
+		static const uint8_t lengths[] = { 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 };
+		uint32_t length = lengths[month] + (month == 1 && __isleap(year) ? 1U : 0U);
+
+		if (day < length)
+			break;
+		day -= length;
+		month = (month + 1) % 12;
+		year += month == 0;
+	}
+	line_add(line, "%u-%02u-%02uT%02u:%02u:%02u.%09" PRIu64, year, month + 1, day + 1, second / 3600,
+		 second / 60 % 60, second % 60, now % NS_PER_S);
+}
+
+/* fd is -1 for stderr, whose flags are the caller's: it is asked for room instead of being made non-blocking. */
+static void line_send(struct line *line, int fd, int wait_ms)
+{
+	struct pollfd room = { .fd = STDERR_FILENO, .events = POLLOUT };
+	int saved = errno;
+
+	for (size_t i = 0; i < line->length; i++)
+		if ((unsigned char)line->text[i] < ' ' || line->text[i] == 0x7f)
+			line->text[i] = '?';
+	line->text[line->length++] = '\n';
+
+	if ((fd < 0 && poll(&room, 1, wait_ms) != 1) ||
+	    write(fd < 0 ? STDERR_FILENO : fd, line->text, line->length) != (ssize_t)line->length)
+		missed++;
+	errno = saved;
+}
+
+void logger_write(UNUSED void *context, const struct vmm_log_entry *entry)
+{
+	struct line line;
+
+	if (entry->level > current.level || !strstr(entry->file, current.module))
+		return;
+	line.length = 0;
+	line_add_time(&line);
+	line_add(&line, " [%s:%s", instance_id, entry->thread ? entry->thread : "main");
+	if (current.show_level)
+		line_add(&line, ":%s", level_names[entry->level]);
+	if (current.show_log_origin)
+		line_add(&line, ":%s:%u", entry->file, entry->line);
+	line_add(&line, "] %s", entry->message);
+	line_send(&line, current.fd, 0);
+}
+
+void logger_report(const char *format, ...)
+{
+	static const char prefix[] = "vmm: ";
+	struct line line;
+	va_list arguments;
+
+	line.length = 0;
+	line_add(&line, "%s", prefix);
+	va_start(arguments, format);
+	line_add_list(&line, format, arguments);
+	va_end(arguments);
+	if (current.fd >= 0)
+		log_error(&process_log, "%s", line.text + strlen(prefix));
+	line_send(&line, -1, REPORT_WAIT_MS);
+}
+
+void logger_set_id(const char *id)
+{
+	instance_id = id;
+}
+
+const char *logger_id(void)
+{
+	return instance_id;
+}
+
+int logger_copy(struct logger_settings *settings, struct vmm_error *error)
+{
+	*settings = current;
+	if (current.fd < 0)
+		return 0;
+	settings->fd = fd_duplicate(current.fd, error);
+	return settings->fd < 0 ? settings->fd : 0;
+}
+
+void logger_adopt(const struct logger_settings *settings)
+{
+	AUTO_CLOSE int previous = current.fd;
+
+	current = *settings;
+}
+
+/* Opened for reading too, a FIFO keeps its lines until a reader comes, and outlives one that leaves. */
+int logger_open(const char *path, struct vmm_error *error)
+{
+	int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0666);
+
+	return fd < 0 ? error_errno(error, "cannot open \"%s\"", path) : fd;
+}
+
+int logger_parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error)
+{
+	const char *wanted = strcasecmp(name, "warning") == 0 ? "warn" : name;
+
+	for (size_t i = 0; i < ARRAY_SIZE(level_names); i++) {
+		if (strcasecmp(wanted, level_names[i]) == 0) {
+			*level = (enum vmm_log_level)i;
+			return 0;
+		}
+	}
+	return error_set(error, EINVAL, "\"%s\" is not one of Off, Error, Warning, Info, Debug, Trace", name);
+}
+
+uint64_t logger_missed(void)
+{
+	return missed;
+}

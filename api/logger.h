@@ -1,0 +1,47 @@
+/*
+ * The process's log, in Firecracker's line format. It goes to stderr until it is given a file.
+ *
+ * Writing is safe on any thread and in a signal handler: it allocates nothing, takes no lock, and makes no system
+ * call but poll and write. A line is written whole or not at all, and a slow reader is never waited for.
+ * The settings may change only while the process has a single thread.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "base/log.h"
+
+#define LOGGER_DEFAULT_ID "anonymous-instance"
+
+struct logger_settings {
+	int fd; /* -1 for stderr; else non-blocking, and owned by these settings */
+	enum vmm_log_level level;
+	bool show_level;
+	bool show_log_origin;
+	char module[64]; /* only lines from source files whose path holds this text */
+};
+
+/* For the executable's own lines: log_warn(&process_log, "..."). */
+extern const struct log process_log;
+
+/* The callback for vmm_options.log. It ignores its context. */
+void logger_write(void *context, const struct vmm_log_entry *entry);
+
+/* Tells the user why the process is about to end: "vmm: message" on stderr, and a line in the log's file. */
+void logger_report(const char *format, ...) PRINTF(1, 2);
+
+/* The name of the VM in each line. The string must last as long as the process. */
+void logger_set_id(const char *id);
+const char *logger_id(void);
+
+/* A change starts from a copy of the settings, and ends with logger_adopt or with closing the copy's fd. */
+int logger_copy(struct logger_settings *settings, struct vmm_error *error);
+void logger_adopt(const struct logger_settings *settings);
+
+/* Opens a file or a FIFO, which need not have a reader, for whole lines. Returns the descriptor. */
+int logger_open(const char *path, struct vmm_error *error);
+
+/* Reads a level's name in any letter case. */
+int logger_parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error);
+
+/* How many lines could not be written. */
+uint64_t logger_missed(void);
