@@ -21,7 +21,7 @@ struct cpu_model {
 };
 
 /* Whether this host's processor can wear a static template. Needs no KVM. */
-int cpu_template_check(enum vmm_cpu_template template, struct vmm_error *error);
+int cpu_template_check(enum vmm_cpu_template which, struct vmm_error *error);
 
 /* Takes what KVM supports and applies custom or, if that is NULL, the machine's template. custom outlives model. */
 int cpu_model_init(struct cpu_model *model, const struct kvm *kvm, const struct vmm_machine *machine,
@@ -30,6 +30,9 @@ int cpu_model_init(struct cpu_model *model, const struct kvm *kvm, const struct 
 /* Gives a new vCPU its CPUID, MSRs and local APIC. Fills *cpuid with what it set, for snapshots to keep. */
 int cpu_configure(const struct cpu_model *model, const struct kvm_vcpu *vcpu, struct cpu_id *cpuid,
 		  struct vmm_error *error);
+
+/* Changes a new vCPU's segments and control registers to those of entry, in the ring that its selectors name. */
+void cpu_entry_sregs(const struct cpu_entry *entry, struct kvm_sregs *sregs);
 
 /* Points the boot vCPU at the kernel. */
 int cpu_enter(const struct kvm_vcpu *vcpu, const struct cpu_entry *entry, struct vmm_error *error);
