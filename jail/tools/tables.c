@@ -1,0 +1,271 @@
+/*
+ * Every system call that the VMM may make, by kind of thread, each with its reason. compile.c turns this into BPF and
+ * into docs/seccomp.md.
+ *
+ * The vCPU and IO threads face the guest, so they are held to the least: they can name no file, start no program or
+ * thread, map no code and signal no other process. Where the C library makes a call that it can do without, the call
+ * fails instead of being allowed.
+ */
+#include "jail/tools/tables.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/falloc.h>
+#include <linux/fs.h>
+#include <linux/futex.h>
+#include <linux/if_tun.h>
+#include <linux/io_uring.h>
+#include <linux/kvm.h>
+#include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+#include "jail/program.h"
+
+/* clang-format off */
+#define IS(argument, value) { argument, UINT32_MAX, (uint32_t)(value), #value }
+#define LACKS(argument, bits) { argument, bits, 0, "no " #bits }
+#define MASKED(argument, mask, value) { argument, (uint32_t)(mask), (uint32_t)(value), #value }
+#define OWN_PROCESS(argument) { argument, UINT32_MAX, PROGRAM_OWN_PID, "this process" }
+
+#define ALLOW(name, why, ...) { .call = #name, .reason = why, __VA_OPT__(.conditions = { __VA_ARGS__ }) }
+#define REFUSE(name, code, why, ...) { .call = #name, .reason = why, .refusal = code, __VA_OPT__(.conditions = { __VA_ARGS__ }) }
+#define IOCTL(request, why) ALLOW(ioctl, why, { 1, UINT32_MAX, (uint32_t)(request), #request })
+#define IOCTL_FAMILY(type, why) ALLOW(ioctl, why, { 1, 0xff00, (type) << 8, "any of " #type })
+#define FUTEX(operation, why) ALLOW(futex, why, { 1, (uint32_t)FUTEX_CMD_MASK, operation, #operation })
+#define END { 0 }
+
+/* Sockets, the loop's descriptors and files alike are reached only through descriptors that are already open. */
+static const struct rule every_thread[] = {
+	ALLOW(write, "the log, eventfds, the console and sockets"),
+	ALLOW(writev, "scattered frames and streams; the C library's last words"),
+	FUTEX(FUTEX_WAIT, "waiting for another thread"),
+	FUTEX(FUTEX_WAKE, "waking another thread"),
+	FUTEX(FUTEX_WAIT_BITSET, "condition variables, and joining a thread"),
+	ALLOW(clock_gettime, "hosts whose clock has no vDSO"),
+	ALLOW(rt_sigreturn, "the end of a signal handler"),
+	ALLOW(exit_group, "the end of the process"),
+	END,
+};
+
+static const struct rule other_threads[] = {
+	ALLOW(exit, "the end of the thread"),
+	ALLOW(madvise, "an ending thread drops its stack; the balloon frees private memory", IS(2, MADV_DONTNEED)),
+	END,
+};
+
+/* With these refused, abort ends in a fault, which is reported as a crash and not as a violation. */
+static const struct rule dispensable[] = {
+	REFUSE(restart_syscall, EINTR, "after SIGSTOP and SIGCONT a timed wait ends early"),
+	REFUSE(rt_sigprocmask, EPERM, "tried by an ending thread and by abort"),
+	REFUSE(rt_sigaction, EPERM, "tried by abort"),
+	REFUSE(getpid, EPERM, "tried by abort"),
+	REFUSE(gettid, EPERM, "tried by abort"),
+	END,
+};
+
+static const struct rule failed_abort[] = {
+	REFUSE(tgkill, EPERM, "tried by abort, with what getpid gave it", IS(0, -EPERM)),
+	END,
+};
+
+static const struct rule no_heap[] = {
+	REFUSE(mmap, ENOMEM, "tried before an abort, to keep its message", IS(2, PROT_READ | PROT_WRITE),
+	       IS(3, MAP_PRIVATE | MAP_ANONYMOUS)),
+	END,
+};
+
+static const struct rule kick[] = {
+	ALLOW(tgkill, "interrupting a vCPU", OWN_PROCESS(0), IS(2, VMM_SIGNAL)),
+	END,
+};
+
+static const struct rule vcpu[] = {
+	IOCTL(KVM_RUN, "running the guest"),
+	IOCTL(KVM_GET_MP_STATE, "telling whether the guest has halted for good"),
+	IOCTL(KVM_GET_VCPU_EVENTS, "the same"),
+	IOCTL(KVM_GET_REGS, "the same, and reporting a crash"),
+	ALLOW(ppoll, "waiting for the console's reader"),
+	END,
+};
+
+static const struct rule io[] = {
+	ALLOW(epoll_wait, "the event loop"),
+	ALLOW(epoll_ctl, "the event loop"),
+	ALLOW(timerfd_settime, "rate limiters and other timers"),
+	ALLOW(io_uring_enter, "disk requests, on a ring that is restricted to them"),
+	ALLOW(read, "eventfds, the console's input and sockets"),
+	ALLOW(readv, "frames and streams, straight into the guest's buffers"),
+	ALLOW(socket, "a vsock connection from the guest", IS(0, AF_UNIX), MASKED(1, 0xf, SOCK_STREAM)),
+	ALLOW(connect, "the same"),
+	ALLOW(accept4, "a vsock connection from the host"),
+	ALLOW(shutdown, "half-closing a connection"),
+	ALLOW(close, "the end of a connection"),
+	ALLOW(getrandom, "the entropy device"),
+	ALLOW(mmap, "the balloon frees memory that came from a snapshot's file", IS(2, PROT_READ | PROT_WRITE),
+	      IS(3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE)),
+	ALLOW(madvise, "that memory stays out of children", IS(2, MADV_DONTFORK)),
+	ALLOW(madvise, "and out of core dumps", IS(2, MADV_DONTDUMP)),
+	IOCTL(TUNSETOFFLOAD, "the tap follows the features that the guest accepts"),
+	END,
+};
+
+static const struct rule worker[] = {
+	ALLOW(preadv, "disk reads without io_uring"),
+	ALLOW(pwritev, "disk writes"),
+	ALLOW(fdatasync, "disk flushes"),
+	ALLOW(fallocate, "discarding and zeroing"),
+	ALLOW(ppoll, "watching the page-fault handler"),
+	END,
+};
+
+static const struct rule heap[] = {
+	ALLOW(brk, "malloc"),
+	ALLOW(mmap, "malloc, and mapping memory and files, but never as code", LACKS(2, PROT_EXEC)),
+	ALLOW(mprotect, "malloc and guard pages", LACKS(2, PROT_EXEC)),
+	ALLOW(mremap, "realloc"),
+	ALLOW(munmap, "free"),
+	END,
+};
+
+/* libmicrohttpd, driven from a loop of ours. */
+static const struct rule http[] = {
+	ALLOW(poll, "waiting for clients and events"),
+	ALLOW(ppoll, "the same"),
+	ALLOW(epoll_wait, "the same"),
+	ALLOW(epoll_ctl, "the same"),
+	ALLOW(read, "eventfds, signals and files"),
+	ALLOW(recvfrom, "requests"),
+	ALLOW(sendto, "replies"),
+	ALLOW(sendmsg, "replies; handing memory to a page-fault handler"),
+	ALLOW(setsockopt, "libmicrohttpd tries TCP's options on every socket"),
+	ALLOW(shutdown, "the end of a connection"),
+	ALLOW(close, "the end of a connection or a file"),
+	ALLOW(socketpair, "connections to the guest", IS(0, AF_UNIX)),
+	ALLOW(fcntl, "descriptors' flags", IS(1, F_GETFL)),
+	ALLOW(fcntl, "the same", IS(1, F_SETFL)),
+	ALLOW(fcntl, "the same", IS(1, F_GETFD)),
+	ALLOW(fcntl, "the same", IS(1, F_SETFD)),
+	ALLOW(getrandom, "tokens, ids and temporary names"),
+	END,
+};
+
+static const struct rule main_thread[] = {
+	ALLOW(accept4, "clients"),
+	ALLOW(openat, "snapshots, and a drive's new image"),
+	ALLOW(newfstatat, "sizes and kinds of files"),
+	ALLOW(fstat, "the same"),
+	ALLOW(statx, "the same"),
+	ALLOW(fstatfs, "the same"),
+	ALLOW(lseek, "finding holes"),
+	ALLOW(pread64, "snapshots"),
+	ALLOW(pwrite64, "the same"),
+	ALLOW(copy_file_range, "the same"),
+	ALLOW(ftruncate, "the same"),
+	ALLOW(fallocate, "the same"),
+	ALLOW(fchmod, "the same"),
+	ALLOW(fsync, "a snapshot is on the disk before it takes its name"),
+	ALLOW(fdatasync, "the same"),
+	ALLOW(rename, "the same"),
+	ALLOW(renameat, "the same"),
+	ALLOW(renameat2, "the same"),
+	ALLOW(linkat, "the same"),
+	ALLOW(readlink, "a snapshot's path may be a link"),
+	ALLOW(unlink, "removing sockets and unfinished files"),
+	ALLOW(unlinkat, "the same"),
+	ALLOW(flock, "the lock on a drive's image"),
+	ALLOW(fcntl, "the same", IS(1, F_OFD_SETLK)),
+	ALLOW(fcntl, "the library keeps its own descriptors", IS(1, F_DUPFD_CLOEXEC)),
+	ALLOW(madvise, "guest memory and malloc"),
+	ALLOW(mincore, "finding the pages that a snapshot needs"),
+	ALLOW(io_uring_register, "a drive's new image", IS(1, IORING_REGISTER_FILES_UPDATE)),
+	ALLOW(io_uring_enter, "finishing disk requests at the end"),
+	ALLOW(timerfd_settime, "timers"),
+	IOCTL_FAMILY(KVMIO, "pausing, and saving the machine's state"),
+	IOCTL(BLKGETSIZE64, "the size of a block device"),
+	IOCTL(BLKSSZGET, "its sector size"),
+	IOCTL(FICLONE, "copying a file by reflink"),
+	IOCTL(TCGETS, "the terminal's settings"),
+	IOCTL(TCSETS, "restoring the terminal"),
+	IOCTL(TIOCGPGRP, "telling whether the terminal is ours"),
+	ALLOW(getpgrp, "the same"),
+	ALLOW(rt_sigaction, "ending by the signal that was sent"),
+	ALLOW(rt_sigprocmask, "the same"),
+	ALLOW(getpid, "the same"),
+	ALLOW(gettid, "the same"),
+	ALLOW(tgkill, "the same, and interrupting a vCPU", OWN_PROCESS(0)),
+	ALLOW(restart_syscall, "going on after SIGSTOP and SIGCONT"),
+	END,
+};
+
+static const struct rule run[] = {
+	ALLOW(readv, "the guest's streams"),
+	ALLOW(recvmsg, "clients of a detached VM"),
+	ALLOW(getdents64, "copying files in"),
+	ALLOW(readlinkat, "the same"),
+	ALLOW(mkdirat, "copying files out"),
+	ALLOW(mkdir, "the same"),
+	ALLOW(rmdir, "removing a VM's folder"),
+	ALLOW(symlinkat, "copying files out"),
+	ALLOW(utimensat, "the same"),
+	ALLOW(fchmodat, "the same"),
+	ALLOW(openat2, "the same"),
+	IOCTL(TIOCGWINSZ, "the terminal's size"),
+	IOCTL(TCSETSW, "restoring the terminal"),
+	ALLOW(kill, "ending the network helper"),
+	ALLOW(wait4, "the same"),
+	END,
+};
+
+static const struct rule starting[] = {
+	ALLOW(clone, "threads, but no process and no namespace",
+	      MASKED(0, CLONE_THREAD | CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET, CLONE_THREAD)),
+	REFUSE(clone3, ENOSYS, "a filter cannot see its flags; the C library falls back on clone"),
+	ALLOW(rseq, "a new thread"),
+	ALLOW(set_robust_list, "the same"),
+	ALLOW(sigaltstack, "the same"),
+	ALLOW(prctl, "a thread's name", IS(0, PR_SET_NAME)),
+	ALLOW(prctl, "further filters", IS(0, PR_SET_NO_NEW_PRIVS)),
+	ALLOW(seccomp, "the same", IS(0, SECCOMP_SET_MODE_FILTER)),
+	ALLOW(landlock_create_ruleset, "giving up the filesystem"),
+	ALLOW(landlock_add_rule, "the same"),
+	ALLOW(landlock_restrict_self, "the same"),
+	ALLOW(sched_getaffinity, "counting the host's processors"),
+	ALLOW(eventfd2, "kicks, interrupts and wake-ups"),
+	ALLOW(epoll_create1, "event loops"),
+	ALLOW(timerfd_create, "their timers"),
+	ALLOW(signalfd4, "signals"),
+	ALLOW(io_uring_setup, "the disks' ring"),
+	ALLOW(io_uring_register, "restricting it"),
+	ALLOW(socket, "the API's and vsock's listeners, and the page-fault handler", IS(0, AF_UNIX)),
+	ALLOW(bind, "listeners"),
+	ALLOW(listen, "the same"),
+	ALLOW(link, "the same"),
+	ALLOW(getsockopt, "the kind of a socket"),
+	ALLOW(getsockname, "the same"),
+	ALLOW(fcntl, "leases, seals and pipes"),
+	ALLOW(access, "saying what a host lacks"),
+	ALLOW(memfd_create, "guest memory"),
+	ALLOW(userfaultfd, "memory that a page-fault handler serves"),
+	IOCTL_FAMILY(UFFDIO, "the same"),
+	IOCTL(TUNSETIFF, "opening a tap"),
+	IOCTL(TUNGETIFF, "the same"),
+	IOCTL(TUNSETVNETHDRSZ, "the same"),
+	END,
+};
+
+const struct role roles[ROLE_COUNT] = {
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, io, worker, failed_abort } },
+	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
+	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, run } },
+	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, kick, vcpu, dispensable, failed_abort, no_heap } },
+	[ROLE_IO] = { "io", { every_thread, other_threads, kick, io, dispensable, failed_abort, no_heap } },
+	[ROLE_WORKER] = { "worker", { every_thread, other_threads, kick, worker, dispensable, failed_abort, no_heap } },
+	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, dispensable, failed_abort } },
+};
+/* clang-format on */

@@ -1,0 +1,305 @@
+/* Each kind of thread, confined as the executable confines it, in a child process that makes one call. */
+#include <fcntl.h>
+#include <linux/audit.h>
+#include <linux/io_uring.h>
+#include <linux/kvm.h>
+#include <linux/seccomp.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "jail/program.h"
+
+#include <cmocka.h>
+
+enum outcome { RETURNED = 10, TRAPPED, CRASHED, BROKEN };
+
+#define OWN_PID (-12345)
+#define ALL (BIT(ROLE_COUNT) - 1)
+#define MAIN (BIT(ROLE_STARTING) | BIT(ROLE_CONTROL) | BIT(ROLE_RUN))
+
+struct call {
+	long number;
+	long arguments[4];
+	uint64_t allowed; /* the roles on which it returns */
+};
+
+/* The arguments are such that a call which gets through does no harm. */
+static const struct call calls[] = {
+	{ SYS_write, { -1 }, ALL },
+	{ SYS_execve, { 0 }, 0 },
+	{ SYS_execveat, { -1 }, 0 },
+	{ SYS_clone, { CLONE_SIGHAND }, 0 },
+	{ SYS_clone, { CLONE_THREAD | CLONE_NEWNET }, 0 },
+	{ SYS_clone, { CLONE_THREAD }, BIT(ROLE_STARTING) },
+	{ SYS_unshare, { 0 }, 0 },
+	{ SYS_ptrace, { -1 }, 0 },
+	{ SYS_process_vm_writev, { 0 }, 0 },
+	{ SYS_mount, { 0 }, 0 },
+	{ SYS_open, { 0 }, 0 },
+	{ SYS_creat, { 0 }, 0 },
+	{ SYS_open_by_handle_at, { -1 }, 0 },
+	{ SYS_openat, { -1 }, MAIN },
+	{ SYS_unlink, { 0 }, MAIN },
+	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
+	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
+	{ SYS_socket, { AF_INET, SOCK_STREAM }, 0 },
+	{ SYS_socket, { AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC }, BIT(ROLE_STARTING) | BIT(ROLE_IO) },
+	{ SYS_ioctl, { -1, TIOCSTI }, 0 },
+	{ SYS_ioctl, { -1, (long)BIT(32) | TIOCSTI }, 0 },
+	{ SYS_ioctl, { -1, KVM_RUN }, MAIN | BIT(ROLE_VCPU) },
+	{ SYS_ioctl, { -1, KVM_SET_USER_MEMORY_REGION }, MAIN },
+	{ SYS_io_uring_setup, { 0 }, BIT(ROLE_STARTING) },
+	{ SYS_io_uring_register, { -1, IORING_REGISTER_BUFFERS }, BIT(ROLE_STARTING) },
+	{ SYS_io_uring_register, { -1, IORING_REGISTER_FILES_UPDATE }, MAIN },
+	{ SYS_tgkill, { OWN_PID, 0, VMM_SIGNAL }, ALL & ~BIT(ROLE_METADATA) },
+	{ SYS_tgkill, { OWN_PID, 0, SIGKILL }, MAIN },
+	{ SYS_tgkill, { 0, 0, VMM_SIGNAL }, 0 },
+	{ SYS_restart_syscall, { 0 }, ALL },
+	{ SYS_seccomp, { SECCOMP_SET_MODE_FILTER }, BIT(ROLE_STARTING) },
+};
+
+/* Not _exit, which a sanitizer may wrap in calls of its own. */
+static void leave(enum outcome outcome)
+{
+	syscall(SYS_exit_group, outcome);
+}
+
+static void on_signal(int signal)
+{
+	leave(signal == SIGSYS ? TRAPPED : CRASHED);
+}
+
+static void confine(enum seccomp_role role)
+{
+	if (program_install(role, NULL) < 0)
+		leave(BROKEN);
+}
+
+/* Returns the child's exit status, or 128 plus the signal that ended it. */
+static int in_child(void (*body)(enum seccomp_role role, const void *argument), enum seccomp_role role,
+		    const void *argument)
+{
+	pid_t child = fork();
+	int status;
+
+	assert_true(child >= 0);
+	if (!child) {
+		static const int caught[] = { SIGSYS, SIGSEGV, SIGABRT };
+
+		for (size_t i = 0; i < ARRAY_SIZE(caught); i++)
+			sigaction(caught[i], &(struct sigaction){ .sa_handler = on_signal }, NULL);
+		body(role, argument);
+		leave(RETURNED);
+	}
+	assert_int_equal(waitpid(child, &status, 0), child);
+	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+static void stack_filters(enum seccomp_role role)
+{
+	if (role != ROLE_STARTING && role != ROLE_RUN)
+		confine(ROLE_STARTING);
+	confine(role);
+}
+
+static void make_call(enum seccomp_role role, const void *argument)
+{
+	const struct call *call = argument;
+	long first = call->arguments[0] == OWN_PID ? getpid() : call->arguments[0];
+
+	stack_filters(role);
+	syscall(call->number, first, call->arguments[1], call->arguments[2], call->arguments[3], 0, 0);
+}
+
+static void each_role_allows_only_its_own_calls(UNUSED void **state)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
+		for (enum seccomp_role role = 0; role < ROLE_COUNT; role++) {
+			int outcome = in_child(make_call, role, &calls[i]);
+
+			if (outcome != (calls[i].allowed & BIT(role) ? RETURNED : TRAPPED))
+				fail_msg("row %zu, %s, role %d: outcome %d", i, seccomp_call_name((int)calls[i].number),
+					 role, outcome);
+		}
+	}
+}
+
+/* The part of BPF that libseccomp emits. */
+static uint32_t evaluate(const struct program *program, const struct seccomp_data *data, bool *read_argument)
+{
+	uint32_t value = 0;
+
+	for (const struct sock_filter *step = program->code;; step++) {
+		switch (step->code) {
+		case BPF_LD | BPF_W | BPF_ABS:
+			memcpy(&value, (const char *)data + step->k, sizeof(value));
+			*read_argument |= step->k >= offsetof(struct seccomp_data, args);
+			break;
+		case BPF_ALU | BPF_AND | BPF_K:
+			value &= step->k;
+			break;
+		case BPF_JMP | BPF_JA:
+			step += step->k;
+			break;
+		case BPF_JMP | BPF_JEQ | BPF_K:
+			step += value == step->k ? step->jt : step->jf;
+			break;
+		case BPF_JMP | BPF_JGT | BPF_K:
+			step += value > step->k ? step->jt : step->jf;
+			break;
+		case BPF_JMP | BPF_JGE | BPF_K:
+			step += value >= step->k ? step->jt : step->jf;
+			break;
+		default:
+			assert_int_equal(step->code, BPF_RET | BPF_K);
+			return step->k;
+		}
+	}
+}
+
+/* Counted in the compiled programs: a call counts if it is allowed, or if its arguments are even looked at. */
+static void guest_facing_threads_have_at_most_24_calls(UNUSED void **state)
+{
+	unsigned count = 0;
+
+	for (int number = 0; number < 1024; number++) {
+		struct seccomp_data data = { .nr = number, .arch = AUDIT_ARCH_X86_64 };
+		bool possible = false;
+		uint32_t vcpu = evaluate(&program_of_role[ROLE_VCPU], &data, &possible);
+		uint32_t io = evaluate(&program_of_role[ROLE_IO], &data, &possible);
+
+		count += possible || vcpu == SECCOMP_RET_ALLOW || io == SECCOMP_RET_ALLOW;
+	}
+	assert_in_range(count, 10, 24);
+}
+
+static void other_calling_conventions_are_fatal(UNUSED void **state)
+{
+	const struct seccomp_data i386_call = { .nr = SYS_write, .arch = AUDIT_ARCH_I386 };
+	const struct seccomp_data x32_call = { .nr = __X32_SYSCALL_BIT | SYS_write, .arch = AUDIT_ARCH_X86_64 };
+	bool ignored = false;
+
+	for (enum seccomp_role role = 0; role < ROLE_COUNT; role++) {
+		assert_int_equal(evaluate(&program_of_role[role], &i386_call, &ignored), SECCOMP_RET_KILL_PROCESS);
+		assert_int_equal(evaluate(&program_of_role[role], &x32_call, &ignored), SECCOMP_RET_KILL_PROCESS);
+	}
+}
+
+#if !SECCOMP_SANITIZED /* these two run the C library's code under a filter, and a sanitizer adds calls to it */
+static void *confined_thread(void *role)
+{
+	confine(*(enum seccomp_role *)role);
+	return NULL;
+}
+
+static void start_and_join(enum seccomp_role role, UNUSED const void *argument)
+{
+	pthread_t thread;
+
+	confine(ROLE_STARTING);
+	if (pthread_create(&thread, NULL, confined_thread, &role))
+		leave(BROKEN);
+	confine(ROLE_CONTROL);
+	pthread_join(thread, NULL);
+}
+
+static void threads_start_and_end(UNUSED void **state)
+{
+	for (enum seccomp_role role = ROLE_VCPU; role < ROLE_COUNT; role++)
+		assert_int_equal(in_child(start_and_join, role, NULL), RETURNED);
+}
+
+/* The C library's own way to die: a message, then abort. */
+static void overflow(enum seccomp_role role, UNUSED const void *argument)
+{
+	extern void stack_smashed(void) __asm__("__stack_chk_fail");
+
+	close(STDERR_FILENO);
+	stack_filters(role);
+	stack_smashed();
+}
+
+static void an_abort_is_a_crash_and_no_violation(UNUSED void **state)
+{
+	for (enum seccomp_role role = 0; role < ROLE_COUNT; role++)
+		assert_int_equal(in_child(overflow, role, NULL), CRASHED);
+}
+#endif
+
+static int add_file(const void *bytes, size_t length, struct vmm_error *error)
+{
+	AUTO_CLOSE int file = memfd_create("filter", MFD_CLOEXEC);
+	char path[32];
+
+	assert_int_equal(fd_write_all(file, bytes, length), 0);
+	assert_true(snprintf(path, sizeof(path), "/proc/self/fd/%d", file) > 0);
+	return seccomp_add_file(path, error);
+}
+
+static void forbid_write(enum seccomp_role role, UNUSED const void *argument)
+{
+	static const struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_write, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+
+	if (add_file(code, sizeof(code), NULL) < 0)
+		leave(BROKEN);
+	make_call(role, &(struct call){ .number = SYS_write, .arguments = { -1 } });
+}
+
+static void a_users_filter_holds_beside_ours(UNUSED void **state)
+{
+	assert_int_equal(in_child(forbid_write, ROLE_IO, NULL), TRAPPED);
+}
+
+static void other_files_are_refused(UNUSED void **state)
+{
+	static const char named_programs[] = "\3\3\3\4vmmapivcpu\0\0";
+	struct vmm_error error;
+
+	for (size_t length = 0; length < sizeof(named_programs); length++) {
+		assert_int_equal(add_file(named_programs, length, &error), -EINVAL);
+		assert_non_null(strstr(error.message, "seccompiler"));
+	}
+	assert_int_equal(seccomp_add_file("/no/such/file", &error), -ENOENT);
+}
+
+static void calls_have_names(UNUSED void **state)
+{
+	assert_string_equal(seccomp_call_name(SYS_landlock_create_ruleset), "landlock_create_ruleset");
+	assert_string_equal(seccomp_call_name(-1), "unknown");
+	assert_string_equal(seccomp_call_name(400), "unknown");
+	assert_string_equal(seccomp_call_name(PROGRAM_CALLS), "unknown");
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(each_role_allows_only_its_own_calls),
+		cmocka_unit_test(guest_facing_threads_have_at_most_24_calls),
+		cmocka_unit_test(other_calling_conventions_are_fatal),
+#if !SECCOMP_SANITIZED
+		cmocka_unit_test(threads_start_and_end),
+		cmocka_unit_test(an_abort_is_a_crash_and_no_violation),
+#endif
+		cmocka_unit_test(a_users_filter_holds_beside_ours),
+		cmocka_unit_test(other_files_are_refused),
+		cmocka_unit_test(calls_have_names),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
