@@ -1,0 +1,71 @@
+"""The host's side of a test: commands, waiting, mounts and private networks."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+# Only ever bounds a hang.
+TIMEOUT = float(os.environ.get("VMM_TEST_TIMEOUT", 120))
+CLONE_NEWNET = 0x40000000
+T = TypeVar("T")
+
+
+def sh(*command: object, **options) -> str:
+    """Runs a command that must succeed, and returns its output."""
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=TIMEOUT, **options)
+    assert done.returncode == 0, f"{command} ended with {done.returncode}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def wait_until(condition: Callable[[], T], what: str | Callable[[], str], timeout: float = TIMEOUT) -> T:
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    pause = 0.002
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what() if callable(what) else what}"
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    return value
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time that all threads of a process have used, its guest's included."""
+    return time.clock_gettime((~pid << 3) | 2)  # as clock_getcpuclockid(3) makes it
+
+
+@contextlib.contextmanager
+def mounted(folder: Path, *arguments: object) -> Iterator[Path]:
+    """Runs `mount ARGUMENTS FOLDER`, and unmounts afterwards."""
+    folder.mkdir(exist_ok=True)
+    sh("mount", *arguments, folder)
+    try:
+        yield folder
+    finally:
+        sh("umount", "--lazy", folder)
+
+
+@contextlib.contextmanager
+def private_network() -> Iterator[None]:
+    """Moves this thread into a new network namespace with no route out. Its new sockets, threads and children follow."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as outer:
+        assert libc.unshare(CLONE_NEWNET) == 0, f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}"
+        try:
+            sh("ip", "link", "set", "lo", "up")
+            yield
+        finally:
+            assert libc.setns(outer.fileno(), CLONE_NEWNET) == 0
+
+
+def make_tap(name: str = "tap0", address: str | None = "192.0.2.1/24") -> str:
+    """For use inside private_network()."""
+    commands = [f"tuntap add {name} mode tap", f"link set {name} up"]
+    if address:
+        commands.append(f"address add {address} dev {name}")
+    sh("ip", "-batch", "-", input="\n".join(commands) + "\n")
+    return name
