@@ -1,0 +1,252 @@
+/* Network interfaces, and the metadata service that they offer. An open interface's config->fd is our own descriptor.
+ */
+#include "vm/attach_net.h"
+
+#include <arpa/inet.h>
+#include <string.h>
+
+#include "base/fd.h"
+#include "base/sized.h"
+#include "devices/net/net.h"
+
+#define DEFAULT_MMDS_ADDRESS "169.254.169.254"
+
+static const struct state_field net_fields[] = {
+	{ STATE_STRING("iface_id", struct vmm_net, iface_id) },
+	{ STATE_STRING("host_dev_name", struct vmm_net, host_dev_name) },
+	{ STATE_STRING("guest_mac", struct vmm_net, guest_mac) },
+	{ STATE_BYTES("rx_rate_limiter", struct vmm_net, rx_rate_limiter) },
+	{ STATE_BYTES("tx_rate_limiter", struct vmm_net, tx_rate_limiter) },
+	{ STATE_BYTES("backend", struct vmm_net, backend) },
+	{ STATE_BYTES("mtu", struct vmm_net, mtu) },
+	{ 0 },
+};
+static const struct state_table net_config_table = { .fields = net_fields };
+
+static const struct state_field mmds_fields[] = {
+	{ STATE_STRING("network_interfaces", struct vmm_mmds, network_interfaces) },
+	{ STATE_STRING("ipv4_address", struct vmm_mmds, ipv4_address) },
+	{ STATE_BYTES("version", struct vmm_mmds, version) },
+	{ STATE_BOOL("imds_compat", struct vmm_mmds, imds_compat) },
+	{ 0 },
+};
+const struct state_table mmds_config_table = { .fields = mmds_fields };
+
+static struct net *net_of(const struct vm_device *device)
+{
+	return CONTAINER_OF(device->virtio, struct net, virtio);
+}
+
+static int check_mac(struct vmm *vm, const struct vmm_net *config, struct vmm_error *error)
+{
+	uint8_t mac[ETH_ALEN];
+
+	if (!net_parse_mac(config->guest_mac, mac))
+		return error_field(error, "guest_mac", EINVAL, "\"%s\" is not a MAC address like 06:00:00:00:00:01",
+				   config->guest_mac);
+	for (uint32_t i = 0; i < vm->device_count; i++) {
+		const struct vmm_net *other = vm->devices[i].config;
+
+		if (vm->devices[i].kind == &net_kind && other->guest_mac &&
+		    strcmp(other->iface_id, config->iface_id) != 0 && !strcasecmp(other->guest_mac, config->guest_mac))
+			return error_field(error, "guest_mac", EEXIST, "interface %s already has the address %s",
+					   other->iface_id, config->guest_mac);
+	}
+	return 0;
+}
+
+/* Returns the descriptor. */
+static int open_backend(const struct vmm_net *config, const struct vmm_net *old, struct vmm_error *error)
+{
+	if (config->backend == VMM_NET_TAP) {
+		if (!config->host_dev_name)
+			return error_field(error, "host_dev_name", EINVAL, "the tap's name is missing");
+		if (old && old->backend == VMM_NET_TAP && !strcmp(old->host_dev_name, config->host_dev_name))
+			return fd_duplicate(old->fd, error);
+		return error_blame(error, net_tap_open(config->host_dev_name, error), "host_dev_name");
+	}
+	if (config->backend != VMM_NET_TAP_FD && config->backend != VMM_NET_STREAM)
+		return error_field(error, "backend", EINVAL, "%u is not a network backend", config->backend);
+	if (config->fd < 0)
+		return error_field(error, "fd", EBADF,
+				   "interface %s needs a descriptor; to restore it, name it in network_overrides",
+				   config->iface_id);
+	if (config->backend == VMM_NET_STREAM)
+		return error_blame(error, net_stream_adopt(config->fd, error), "fd");
+	return error_blame(error, net_tap_adopt(config->fd, error), "fd");
+}
+
+static int net_open(struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+{
+	struct vmm_net *config = device->config;
+	int result;
+
+	if (config->mtu && (config->mtu < ETH_MIN_MTU || config->mtu > ETH_MAX_MTU))
+		return error_field(error, "mtu", EINVAL, "the MTU must be from %d to %u, not %u", ETH_MIN_MTU,
+				   ETH_MAX_MTU, config->mtu);
+	if (config->filter && config->backend != VMM_NET_STREAM)
+		return error_field(error, "filter", EINVAL, "only a stream backend can filter frames");
+	result = config->guest_mac ? check_mac(vm, config, error) : 0;
+	if (result < 0)
+		return result;
+	result = open_backend(config, old ? old->config : NULL, error);
+	if (result < 0)
+		return result;
+	config->fd = result;
+	return 0;
+}
+
+static void net_close(UNUSED struct vmm *vm, struct vm_device *device)
+{
+	struct vmm_net *config = device->config;
+
+	fd_close(&config->fd);
+}
+
+/* The service of the interfaces that are attached, or NULL. */
+static struct mmds *find_mmds(const struct vmm *vm)
+{
+	for (uint32_t i = 0; i < vm->device_count; i++) {
+		const struct vm_device *device = &vm->devices[i];
+
+		if (device->kind == &net_kind && device->virtio && net_of(device)->mmds.mmds)
+			return net_of(device)->mmds.mmds;
+	}
+	return NULL;
+}
+
+static bool list_has(const char *list, const char *id)
+{
+	for (const char *end;; list = end + 1) {
+		end = strchrnul(list, ',');
+		if (strlen(id) == (size_t)(end - list) && !strncmp(list, id, strlen(id)))
+			return true;
+		if (!*end)
+			return false;
+	}
+}
+
+static int net_attach(struct vmm *vm, struct vm_device *device, const struct virtio_host *host, struct vmm_error *error)
+{
+	const struct vmm_net *config = device->config;
+	bool serves = vm->mmds && list_has(vm->mmds->network_interfaces, device->id);
+	struct mmds *mmds = serves ? find_mmds(vm) : NULL;
+	bool first = serves && !mmds;
+	struct net *net = NULL;
+	int result = first ? mmds_create(host->loop, inet_addr(vm->mmds->ipv4_address), &mmds, error) : 0;
+
+	if (result < 0)
+		return result;
+	result = net_create(config, mmds, host, &net, error);
+	if (first)
+		mmds_release(mmds);
+	if (result < 0)
+		return result;
+	device->virtio = &net->virtio;
+	return 0;
+}
+
+static struct throttle *net_throttle(struct vm_device *device, enum vmm_limited what, struct vmm_rate_limiter **limiter)
+{
+	struct vmm_net *config = device->config;
+
+	*limiter = what == VMM_LIMIT_NET_RX ? &config->rx_rate_limiter : &config->tx_rate_limiter;
+	return what == VMM_LIMIT_NET_RX ? &net_of(device)->rx_throttle : &net_of(device)->tx_throttle;
+}
+
+const struct device_kind net_kind = {
+	.name = "interface",
+	.id_field = "iface_id",
+	.id_offset = offsetof(struct vmm_net, iface_id),
+	.config_size = sizeof(struct vmm_net),
+	.config_table = &net_config_table,
+	.open = net_open,
+	.close = net_close,
+	.attach = net_attach,
+	.throttle = net_throttle,
+};
+
+int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error)
+{
+	return vm_device_set(vm, &net_kind, net, error);
+}
+
+static int check_interfaces(struct vmm *vm, const char *list, struct vmm_error *error)
+{
+	AUTO_FREE char *copy = strdup(list ? list : "");
+	char *rest = copy;
+
+	if (!copy)
+		return error_no_memory(error);
+	if (!*copy)
+		return error_set(error, EINVAL, "the metadata service needs at least one network interface");
+	while (rest) {
+		const char *id = strsep(&rest, ",");
+
+		if (!vm_device_find(vm, &net_kind, id))
+			return error_set(error, ENOENT, "there is no network interface \"%s\"; add it first", id);
+	}
+	return 0;
+}
+
+/* RFC 3927 reserves the first and the last 256 addresses. */
+static bool is_link_local(const char *text)
+{
+	uint8_t bytes[4];
+
+	return inet_pton(AF_INET, text, bytes) == 1 && bytes[0] == 169 && bytes[1] == 254 && bytes[2] != 0 &&
+	       bytes[2] != 255;
+}
+
+static int check_mmds(struct vmm *vm, const struct vmm_mmds *config, struct vmm_error *error)
+{
+	if (config->version != 1 && config->version != 2)
+		return error_field(error, "version", EINVAL, "the metadata service has versions 1 and 2, not %u",
+				   config->version);
+	if (!is_link_local(config->ipv4_address))
+		return error_field(error, "ipv4_address", EINVAL,
+				   "\"%s\" is not a link-local address from 169.254.1.0 to 169.254.254.255",
+				   config->ipv4_address);
+	return error_blame(error, check_interfaces(vm, config->network_interfaces, error), "network_interfaces");
+}
+
+int vmm_set_mmds(struct vmm *vm, const struct vmm_mmds *mmds, struct vmm_error *error)
+{
+	int result = vm_require_new(vm, "the metadata service", error);
+	struct vmm_mmds config;
+	struct vmm_mmds *copy;
+
+	if (result >= 0)
+		result = sized_copy(&config, sizeof(config), mmds, "vmm_mmds", error);
+	if (result < 0)
+		return result;
+	if (!config.ipv4_address)
+		config.ipv4_address = DEFAULT_MMDS_ADDRESS;
+	if (!config.version)
+		config.version = 1;
+	result = check_mmds(vm, &config, error);
+	if (result < 0)
+		return result;
+	copy = state_clone(&mmds_config_table, &config, sizeof(config));
+	if (!copy)
+		return error_no_memory(error);
+	free(vm->mmds);
+	vm->mmds = copy;
+	return 0;
+}
+
+int vmm_mmds_open(struct vmm *vm, struct vmm_error *error)
+{
+	struct mmds *mmds = find_mmds(vm);
+
+	if (!mmds)
+		return error_set(error, EINVAL, "no metadata service is running; set it, then start the VM");
+	return mmds_open(mmds, error);
+}
+
+const struct counters *vm_mmds_counters(const struct vmm *vm)
+{
+	const struct mmds *mmds = find_mmds(vm);
+
+	return mmds ? mmds_counters(mmds) : NULL;
+}
