@@ -35,7 +35,9 @@ def network() -> Iterator[None]:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--beds", help="run only tests that need one of these: native,kvm,linux")
-    parser.addoption("--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its bed")
+    parser.addoption(
+        "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its bed"
+    )
     parser.addoption("--claims", type=Path, help="a folder through which several runs share out the modules")
 
 

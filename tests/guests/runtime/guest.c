@@ -62,7 +62,8 @@ void print(const char *format, ...)
 		} else if (*format == 'c') {
 			print_char((char)va_arg(values, int));
 		} else {
-			print_number(wide ? va_arg(values, uint64_t) : va_arg(values, unsigned), *format == 'x' ? 16 : 10);
+			print_number(wide ? va_arg(values, uint64_t) : va_arg(values, unsigned),
+				     *format == 'x' ? 16 : 10);
 		}
 	}
 	va_end(values);

@@ -51,7 +51,7 @@ def mounted(folder: Path, *arguments: object) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def private_network() -> Iterator[None]:
-    """Moves this thread into a new network namespace with no route out. Its new sockets, threads and children follow."""
+    """Moves this thread into a new network namespace with no route out. New sockets, threads and children follow."""
     libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net") as outer:
         assert libc.unshare(CLONE_NEWNET) == 0, f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}"

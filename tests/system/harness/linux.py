@@ -91,7 +91,7 @@ class Linux(Vmm):
         self.expect("@@ready\n", 3 * TIMEOUT)
 
     def start(self, command: str) -> None:
-        """Begins a command in the guest's one shell, which keeps variables and background jobs. Follow with result()."""
+        """Begins a command in the guest's one shell, which keeps variables and background jobs. See result()."""
         quoted = command.replace("\\", "\\\\").replace("'", "\\'").replace("\n", "\\n")
         self.send(f"$'{quoted}'\n")
 
