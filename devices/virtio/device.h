@@ -89,12 +89,13 @@ struct virtio_device {
 	/* The transport's own. */
 	struct irq irq;
 	struct loop_watch kick;
-	struct loop_task publish_task;
-	struct loop_task poll_task;
+	struct loop_task finish_task;
 	uint64_t poll_ns;
-	uint64_t idle_since;
+	uint64_t last_work;
+	bool worked;
+	bool asleep;
 	uint32_t in_flight;
-	bool halted; /* virtq_pop gives nothing */
+	bool resetting;
 	bool broken;
 	bool paused;
 	counter_t driver_errors;
@@ -152,3 +153,20 @@ void virtio_save(struct virtio_device *device, struct state_writer *writer);
 
 /* On a new device, before the IO thread starts. Activates it by the same checks as a driver would meet. */
 int virtio_load(struct virtio_device *device, struct state_reader reader, struct vmm_error *error);
+
+/* ---- Within the transport ---- */
+
+/* Bits of pending. */
+#define VIRTIO_PENDING_ACTIVATE 1U
+#define VIRTIO_PENDING_RESET 2U
+
+static inline bool virtio_may_serve(const struct virtio_device *device)
+{
+	return device->active && !device->broken && !device->resetting && !device->paused;
+}
+
+/* Any thread. bits are VIRTIO_MMIO_INT_... */
+void virtio_interrupt(struct virtio_device *device, uint32_t bits);
+
+/* With the lock held. Puts the registers, but for the configuration space, back as they were at first. */
+void virtio_clear_registers(struct virtio_device *device);

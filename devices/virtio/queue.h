@@ -39,7 +39,6 @@ struct virtq {
 	bool indirect;
 	bool event_index;
 	bool starved; /* the device found it empty, so it wants to hear of more */
-	bool quiet;   /* the driver has been told not to kick */
 	uint64_t taken[VIRTQ_MAX_SIZE / 64];
 };
 
@@ -74,8 +73,12 @@ const char *virtq_activate(struct virtq *queue, const struct virtq_settings *set
 /* Shows the driver what was pushed. Returns whether it wants an interrupt for that. */
 bool virtq_publish(struct virtq *queue);
 
-/* Whether chains have come to a starved queue. */
-bool virtq_has_news(const struct virtq *queue);
+/* Whether chains have come since the device ran out of them. Says so only once. */
+bool virtq_has_news(struct virtq *queue);
 
-/* Asks the driver to kick for further chains, or not to. Check virtq_has_news after asking for kicks. */
+/* Asks the driver to kick if the device has run out of chains, or not to kick. Check virtq_has_news after asking for
+ * kicks. */
 void virtq_set_kicks(struct virtq *queue, bool wanted);
+
+/* Our writes to the used ring do not go through translation, so it is marked anew after each snapshot. */
+void virtq_mark_dirty(struct virtq *queue, const struct virtq_settings *settings);

@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include <vmm.h>
 
-#define BUS_MAX_RANGES (2 * VMM_MAX_DEVICES + 4)
+#define BUS_MAX_RANGES (VMM_MAX_DEVICES + 1)
 
 /* Called on vCPU threads, perhaps several at once. size is 1 to 8, and the access lies within the range. */
 struct bus_range {

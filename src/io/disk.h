@@ -9,7 +9,8 @@
 #include "base/iov.h"
 #include "io/loop.h"
 
-#define DISK_MAX_FILES (2 * VMM_MAX_DEVICES) /* a drive that changes its image briefly has two */
+/* A drive may open its image twice, and one drive at a time has both an old and a new image. */
+#define DISK_MAX_FILES (2 * VMM_MAX_DEVICES + 2)
 
 struct disk_io;
 
@@ -42,7 +43,7 @@ struct disk_request {
 /* Whether this host lets us use io_uring: 0, or why not. */
 int disk_probe_uring(void);
 
-/* Control thread, all five. */
+/* The next five are for the control thread. */
 int disk_io_create(struct loop *loop, struct disk_io **io, struct vmm_error *error);
 
 /* Makes fd, which stays the caller's, usable in requests. An engine's first file must come before disk_io_start.
@@ -58,7 +59,7 @@ int disk_io_start(struct disk_io *io, struct thread_hook hook, struct vmm_error 
 /* After disk_io_drain and loop_stop. Accepts NULL. */
 void disk_io_destroy(struct disk_io *io);
 
-/* IO thread, all three. Queues a request; done is never called from here. The queue goes to the kernel, as one
+/* The rest is for the IO thread. Queues a request; done is never called from here. The queue goes to the kernel, as one
  * batch, at disk_io_flush or else once the current handler has returned. */
 void disk_io_submit(struct disk_io *io, struct disk_request *request);
 

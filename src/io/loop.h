@@ -42,7 +42,6 @@ struct loop {
 
 	struct loop_task *tasks;
 	struct loop_task **tasks_end;
-	uint32_t busy_rounds;
 
 	struct thread thread;
 	struct loop_watch doorbell;
@@ -53,9 +52,10 @@ struct loop {
 	bool stopping;
 };
 
+/* After a failure there is nothing to destroy. */
 int loop_init(struct loop *loop, struct vmm_error *error);
 
-/* Control thread. Starts the IO thread, paused. */
+/* Control thread. Spawns the IO thread; see thread_await. */
 int loop_start(struct loop *loop, struct thread_hook hook, struct vmm_error *error);
 
 /* Control thread. Ends the IO thread, if there is one. */

@@ -41,7 +41,11 @@ struct memory {
 	uint64_t ram_size;
 	enum vmm_huge_pages huge_pages;
 	enum memory_backing backing;
-	int file; /* with MEMORY_FILE */
+
+	/* With MEMORY_FILE: the file, and a bit for each page where zeros have been mapped over it. */
+	int file;
+	uint64_t *detached;
+	uint32_t detached_runs;
 
 	/* A bit for each page of ram. Discarded pages are always noted, and our own writes if track_writes is set. */
 	_Atomic uint64_t *dirty;
