@@ -2,8 +2,8 @@
  * System call filters, one for each kind of thread. jail/tools/tables.c says what each allows, and why.
  *
  * A forbidden call is not made. Its thread gets SIGSYS instead, whose handler is to log it and end the process with
- * SECCOMP_EXIT_STATUS. On every thread a handler may use write, futex, clock_gettime and _exit, and no more: whatever
- * else must be done before the end (the terminal, the sockets) is for the main thread.
+ * SECCOMP_EXIT_STATUS. On every thread a handler may use write, ppoll, tgkill, futex, clock_gettime and _exit.
+ * Whatever else must be done before the end (the terminal, the sockets) is for the main thread.
  */
 #pragma once
 
@@ -14,7 +14,7 @@
 enum seccomp_role {
 	ROLE_STARTING, /* the main thread until the VM has started; the other threads inherit it and add their own */
 	ROLE_CONTROL,  /* the main thread from then on: it makes no more threads */
-	ROLE_RUN,      /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
+	ROLE_RUN, /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
 	ROLE_VCPU,
 	ROLE_IO,
 	ROLE_WORKER,

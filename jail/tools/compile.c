@@ -15,7 +15,7 @@
 
 #define FOR_EACH_RULE(rule, role)                                                                                      \
 	for (const struct rule *const *group = (role)->groups; *group; group++)                                        \
-		for (const struct rule * (rule) = *group; (rule)->call; (rule)++)
+		for (const struct rule *(rule) = *group; (rule)->call; (rule)++)
 
 static void check(int result, const char *what)
 {
@@ -59,7 +59,7 @@ static void print_program(const struct role *role)
 	/* Installing a filter runs it once for every call there is, so a tree installs faster than a list. */
 	check(seccomp_attr_set(filter, SCMP_FLTATR_CTL_OPTIMIZE, 2), "a binary tree");
 	FOR_EACH_RULE(rule, role)
-		add_rule(filter, rule);
+	add_rule(filter, rule);
 	check(seccomp_export_bpf(filter, fileno(file)), role->name);
 	seccomp_release(filter);
 
@@ -96,7 +96,8 @@ static unsigned count_calls(uint64_t set)
 	unsigned count = 0;
 
 	for (size_t i = 0; i < ROLE_COUNT; i++) {
-		FOR_EACH_RULE(rule, &roles[i]) {
+		FOR_EACH_RULE(rule, &roles[i])
+		{
 			if (set & BIT(i) && !rule->refusal && !allowed[call_number(rule)]) {
 				allowed[call_number(rule)] = true;
 				count++;
@@ -112,7 +113,7 @@ static uint64_t roles_with(const struct rule *wanted)
 
 	for (size_t i = 0; i < ROLE_COUNT; i++) {
 		FOR_EACH_RULE(rule, &roles[i])
-			set |= rule == wanted ? BIT(i) : 0;
+		set |= rule == wanted ? BIT(i) : 0;
 	}
 	return set;
 }
@@ -137,7 +138,8 @@ static void print_section(uint64_t set)
 	const char *separator = "\n## ";
 	bool empty = true;
 
-	FOR_EACH_RULE(rule, &roles[__builtin_ctzll(set)]) {
+	FOR_EACH_RULE(rule, &roles[__builtin_ctzll(set)])
+	{
 		if (roles_with(rule) != set)
 			continue;
 		for (size_t i = 0; empty && i < ROLE_COUNT; i++) {

@@ -47,6 +47,8 @@ static const struct rule every_thread[] = {
 	FUTEX(FUTEX_WAIT, "waiting for another thread"),
 	FUTEX(FUTEX_WAKE, "waking another thread"),
 	FUTEX(FUTEX_WAIT_BITSET, "condition variables, and joining a thread"),
+	ALLOW(ppoll, "waiting for the console's or the log's reader, or for the page-fault handler's end"),
+	ALLOW(tgkill, "interrupting a vCPU, or having the main thread end the process", OWN_PROCESS(0)),
 	ALLOW(clock_gettime, "hosts whose clock has no vDSO"),
 	ALLOW(rt_sigreturn, "the end of a signal handler"),
 	ALLOW(exit_group, "the end of the process"),
@@ -80,17 +82,11 @@ static const struct rule no_heap[] = {
 	END,
 };
 
-static const struct rule kick[] = {
-	ALLOW(tgkill, "interrupting a vCPU", OWN_PROCESS(0), IS(2, VMM_SIGNAL)),
-	END,
-};
-
 static const struct rule vcpu[] = {
 	IOCTL(KVM_RUN, "running the guest"),
 	IOCTL(KVM_GET_MP_STATE, "telling whether the guest has halted for good"),
 	IOCTL(KVM_GET_VCPU_EVENTS, "the same"),
 	IOCTL(KVM_GET_REGS, "the same, and reporting a crash"),
-	ALLOW(ppoll, "waiting for the console's reader"),
 	END,
 };
 
@@ -120,7 +116,6 @@ static const struct rule worker[] = {
 	ALLOW(pwritev, "disk writes"),
 	ALLOW(fdatasync, "disk flushes"),
 	ALLOW(fallocate, "discarding and zeroing"),
-	ALLOW(ppoll, "watching the page-fault handler"),
 	END,
 };
 
@@ -130,13 +125,13 @@ static const struct rule heap[] = {
 	ALLOW(mprotect, "malloc and guard pages", LACKS(2, PROT_EXEC)),
 	ALLOW(mremap, "realloc"),
 	ALLOW(munmap, "free"),
+	REFUSE(sysinfo, ENOSYS, "qsort asks how much memory the host has"),
 	END,
 };
 
 /* libmicrohttpd, driven from a loop of ours. */
 static const struct rule http[] = {
 	ALLOW(poll, "waiting for clients and events"),
-	ALLOW(ppoll, "the same"),
 	ALLOW(epoll_wait, "the same"),
 	ALLOW(epoll_ctl, "the same"),
 	ALLOW(read, "eventfds, signals and files"),
@@ -152,6 +147,11 @@ static const struct rule http[] = {
 	ALLOW(fcntl, "the same", IS(1, F_GETFD)),
 	ALLOW(fcntl, "the same", IS(1, F_SETFD)),
 	ALLOW(getrandom, "tokens, ids and temporary names"),
+	END,
+};
+
+static const struct rule metadata[] = {
+	REFUSE(openat, EACCES, "free reads a setting from /proc before it shrinks a thread's heap"),
 	END,
 };
 
@@ -198,27 +198,22 @@ static const struct rule main_thread[] = {
 	ALLOW(rt_sigprocmask, "the same"),
 	ALLOW(getpid, "the same"),
 	ALLOW(gettid, "the same"),
-	ALLOW(tgkill, "the same, and interrupting a vCPU", OWN_PROCESS(0)),
 	ALLOW(restart_syscall, "going on after SIGSTOP and SIGCONT"),
 	END,
 };
 
 static const struct rule run[] = {
-	ALLOW(readv, "the guest's streams"),
-	ALLOW(recvmsg, "clients of a detached VM"),
+	ALLOW(setitimer, "a tick bounds a blocking write to the caller's streams"),
 	ALLOW(getdents64, "copying files in"),
 	ALLOW(readlinkat, "the same"),
 	ALLOW(mkdirat, "copying files out"),
-	ALLOW(mkdir, "the same"),
-	ALLOW(rmdir, "removing a VM's folder"),
-	ALLOW(symlinkat, "copying files out"),
+	ALLOW(symlinkat, "the same"),
 	ALLOW(utimensat, "the same"),
-	ALLOW(fchmodat, "the same"),
-	ALLOW(openat2, "the same"),
 	IOCTL(TIOCGWINSZ, "the terminal's size"),
-	IOCTL(TCSETSW, "restoring the terminal"),
-	ALLOW(kill, "ending the network helper"),
-	ALLOW(wait4, "the same"),
+	IOCTL(TCSETSW, "the terminal's settings"),
+	IOCTL(TCSETSF, "the same"),
+	ALLOW(dup2, "a detached VM lets go of the caller's streams"),
+	ALLOW(chdir, "and of the caller's folder"),
 	END,
 };
 
@@ -256,6 +251,7 @@ static const struct rule starting[] = {
 	IOCTL(TUNSETIFF, "opening a tap"),
 	IOCTL(TUNGETIFF, "the same"),
 	IOCTL(TUNSETVNETHDRSZ, "the same"),
+	IOCTL(FIONBIO, "the same"),
 	END,
 };
 
@@ -263,9 +259,9 @@ const struct role roles[ROLE_COUNT] = {
 	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, io, worker, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
 	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, run } },
-	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, kick, vcpu, dispensable, failed_abort, no_heap } },
-	[ROLE_IO] = { "io", { every_thread, other_threads, kick, io, dispensable, failed_abort, no_heap } },
-	[ROLE_WORKER] = { "worker", { every_thread, other_threads, kick, worker, dispensable, failed_abort, no_heap } },
-	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, dispensable, failed_abort } },
+	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
+	[ROLE_IO] = { "io", { every_thread, other_threads, io, dispensable, failed_abort, no_heap } },
+	[ROLE_WORKER] = { "worker", { every_thread, other_threads, worker, dispensable, failed_abort, no_heap } },
+	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, metadata, dispensable, failed_abort } },
 };
 /* clang-format on */

@@ -22,7 +22,7 @@
 
 #include <cmocka.h>
 
-enum outcome { RETURNED = 10, TRAPPED, CRASHED, BROKEN };
+enum outcome { RETURNED = 10, REFUSED, TRAPPED, CRASHED, BROKEN };
 
 #define OWN_PID (-12345)
 #define ALL (BIT(ROLE_COUNT) - 1)
@@ -49,7 +49,7 @@ static const struct call calls[] = {
 	{ SYS_open, { 0 }, 0 },
 	{ SYS_creat, { 0 }, 0 },
 	{ SYS_open_by_handle_at, { -1 }, 0 },
-	{ SYS_openat, { -1 }, MAIN },
+	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_METADATA) }, /* where it always fails, as a test below shows */
 	{ SYS_unlink, { 0 }, MAIN },
 	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
 	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
@@ -62,8 +62,7 @@ static const struct call calls[] = {
 	{ SYS_io_uring_setup, { 0 }, BIT(ROLE_STARTING) },
 	{ SYS_io_uring_register, { -1, IORING_REGISTER_BUFFERS }, BIT(ROLE_STARTING) },
 	{ SYS_io_uring_register, { -1, IORING_REGISTER_FILES_UPDATE }, MAIN },
-	{ SYS_tgkill, { OWN_PID, 0, VMM_SIGNAL }, ALL & ~BIT(ROLE_METADATA) },
-	{ SYS_tgkill, { OWN_PID, 0, SIGKILL }, MAIN },
+	{ SYS_tgkill, { OWN_PID, 0, VMM_SIGNAL }, ALL },
 	{ SYS_tgkill, { 0, 0, VMM_SIGNAL }, 0 },
 	{ SYS_restart_syscall, { 0 }, ALL },
 	{ SYS_seccomp, { SECCOMP_SET_MODE_FILTER }, BIT(ROLE_STARTING) },
@@ -133,6 +132,19 @@ static void each_role_allows_only_its_own_calls(UNUSED void **state)
 					 role, outcome);
 		}
 	}
+}
+
+static void open_root(enum seccomp_role role, UNUSED const void *argument)
+{
+	stack_filters(role);
+	if (syscall(SYS_openat, AT_FDCWD, "/", O_RDONLY) < 0 && errno == EACCES)
+		leave(REFUSED);
+}
+
+static void the_metadata_thread_opens_no_file(UNUSED void **state)
+{
+	assert_int_equal(in_child(open_root, ROLE_CONTROL, NULL), RETURNED);
+	assert_int_equal(in_child(open_root, ROLE_METADATA, NULL), REFUSED);
 }
 
 /* The part of BPF that libseccomp emits. */
@@ -290,6 +302,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_role_allows_only_its_own_calls),
+		cmocka_unit_test(the_metadata_thread_opens_no_file),
 		cmocka_unit_test(guest_facing_threads_have_at_most_24_calls),
 		cmocka_unit_test(other_calling_conventions_are_fatal),
 #if !SECCOMP_SANITIZED
