@@ -34,7 +34,7 @@ def network() -> Iterator[None]:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--beds", help="run only tests that need one of these: native,kvm,linux")
+    parser.addoption("--beds", help="run only tests that need one of these: native,kvm,linux,emulated")
     parser.addoption(
         "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its bed"
     )
@@ -42,7 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def bed(item: pytest.Item) -> str:
-    return next((name for name in ("linux", "kvm") if item.get_closest_marker(name)), "native")
+    return next((name for name in ("emulated", "linux", "kvm") if item.get_closest_marker(name)), "native")
 
 
 @pytest.hookimpl(trylast=True)

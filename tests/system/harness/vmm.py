@@ -20,6 +20,7 @@ class Vmm:
 
     It runs in a folder of its own, `dir`. The console and stderr go to files there, and stdin is a pipe.
     `prefix` goes before the executable (strace, prlimit), and `popen` overrides subprocess.Popen's arguments.
+    With `api=None` it gets neither --api-sock nor --no-api.
     """
 
     def __init__(
@@ -27,7 +28,7 @@ class Vmm:
         config: dict | None = None,
         flags: Sequence[object] = (),
         *,
-        api: bool = True,
+        api: bool | None = True,
         binary: Path = VMM,
         prefix: Sequence[object] = (),
         **popen,
@@ -35,7 +36,8 @@ class Vmm:
         self.dir = Path(tempfile.mkdtemp(prefix="vmm-"))
         self.api = Api(self.dir / "api.sock")
         self._position = 0
-        command = [*prefix, binary, *(["--api-sock", self.api.path] if api else ["--no-api"]), *flags]
+        api_flags = {True: ["--api-sock", self.api.path], False: ["--no-api"], None: []}[api]
+        command = [*prefix, binary, *api_flags, *flags]
         if config is not None:
             (self.dir / "vm.json").write_text(json.dumps(config, default=str))
             command += ["--config-file", self.dir / "vm.json"]
