@@ -13,7 +13,7 @@
 #include "base/counters.h"
 #include "base/fd.h"
 
-#define REPORT_WAIT_MS 1000
+#define REPORT_WAIT_S 1
 
 struct line {
 	size_t length;
@@ -72,7 +72,7 @@ static void line_add_time(struct line *line)
 }
 
 /* fd is -1 for stderr, whose flags are the caller's: it is asked for room instead of being made non-blocking. */
-static void line_send(struct line *line, int fd, int wait_ms)
+static void line_send(struct line *line, int fd, time_t wait_s)
 {
 	struct pollfd room = { .fd = STDERR_FILENO, .events = POLLOUT };
 	int saved = errno;
@@ -82,7 +82,7 @@ static void line_send(struct line *line, int fd, int wait_ms)
 			line->text[i] = '?';
 	line->text[line->length++] = '\n';
 
-	if ((fd < 0 && poll(&room, 1, wait_ms) != 1) ||
+	if ((fd < 0 && ppoll(&room, 1, &(struct timespec){ .tv_sec = wait_s }, NULL) != 1) ||
 	    write(fd < 0 ? STDERR_FILENO : fd, line->text, line->length) != (ssize_t)line->length)
 		missed++;
 	errno = saved;
@@ -118,7 +118,7 @@ void logger_report(const char *format, ...)
 	va_end(arguments);
 	if (current.fd >= 0)
 		log_error(&process_log, "%s", line.text + strlen(prefix));
-	line_send(&line, -1, REPORT_WAIT_MS);
+	line_send(&line, -1, REPORT_WAIT_S);
 }
 
 void logger_set_id(const char *id)
@@ -155,7 +155,7 @@ int logger_open(const char *path, struct vmm_error *error)
 	return fd < 0 ? error_errno(error, "cannot open \"%s\"", path) : fd;
 }
 
-int logger_parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error)
+static int parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error)
 {
 	const char *wanted = strcasecmp(name, "warning") == 0 ? "warn" : name;
 
@@ -165,7 +165,36 @@ int logger_parse_level(const char *name, enum vmm_log_level *level, struct vmm_e
 			return 0;
 		}
 	}
-	return error_set(error, EINVAL, "\"%s\" is not one of Off, Error, Warning, Info, Debug, Trace", name);
+	return error_field(error, "level", EINVAL, "\"%.64s\" is not one of Off, Error, Warning, Info, Debug, Trace",
+			   name);
+}
+
+int logger_configure(const struct logger_change *change, struct vmm_error *error)
+{
+	enum vmm_log_level level = change->log_path || current.fd >= 0 ? VMM_LOG_INFO : VMM_LOG_WARN;
+	int result = change->level ? parse_level(change->level, &level, error) : 0;
+
+	if (result < 0)
+		return result;
+	if (change->log_path) {
+		int fd = logger_open(change->log_path, error);
+
+		if (fd < 0)
+			return error_blame(error, fd, "log_path");
+		fd_close(&current.fd);
+		current.fd = fd;
+	}
+	if (change->module)
+		snprintf(current.module, sizeof(current.module), "%s", change->module);
+	current.level = level;
+	current.show_level = change->show_level;
+	current.show_log_origin = change->show_log_origin;
+	return 0;
+}
+
+const struct logger_settings *logger_settings(void)
+{
+	return &current;
 }
 
 uint64_t logger_missed(void)

@@ -2,7 +2,7 @@
  * The process's log, in Firecracker's line format. It goes to stderr until it is given a file.
  *
  * Writing is safe on any thread and in a signal handler: it allocates nothing, takes no lock, and makes no system
- * call but poll and write. A line is written whole or not at all, and a slow reader is never waited for.
+ * call but ppoll and write. A line is written whole or not at all, and a slow reader is never waited for.
  * The settings may change only while the process has a single thread.
  */
 #pragma once
@@ -33,15 +33,25 @@ void logger_report(const char *format, ...) PRINTF(1, 2);
 void logger_set_id(const char *id);
 const char *logger_id(void);
 
-/* A change starts from a copy of the settings, and ends with logger_adopt or with closing the copy's fd. */
+/* The members are the keys of PUT /logger. NULL keeps the file and the module. */
+struct logger_change {
+	const char *log_path;
+	const char *level; /* in any letter case. NULL: Info in a file, Warning on stderr */
+	const char *module;
+	bool show_level;
+	bool show_log_origin;
+};
+
+/* On failure nothing has changed. */
+int logger_configure(const struct logger_change *change, struct vmm_error *error);
+const struct logger_settings *logger_settings(void);
+
+/* To be able to go back: copy the settings, and later either adopt the copy or close its fd. */
 int logger_copy(struct logger_settings *settings, struct vmm_error *error);
 void logger_adopt(const struct logger_settings *settings);
 
 /* Opens a file or a FIFO, which need not have a reader, for whole lines. Returns the descriptor. */
 int logger_open(const char *path, struct vmm_error *error);
-
-/* Reads a level's name in any letter case. */
-int logger_parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error);
 
 /* How many lines could not be written. */
 uint64_t logger_missed(void);

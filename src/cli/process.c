@@ -16,6 +16,7 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "cli/terminal.h"
+#include "jail/seccomp.h"
 
 #define END_SIGNAL (VMM_SIGNAL - 1)
 #define CLEANUP_WAIT_NS (2 * NS_PER_S)
@@ -25,10 +26,21 @@ static const struct {
 	int signal;
 	int status;
 } fatal_signals[] = {
-	{ SIGSYS, 148 },        { SIGBUS, 149 },        { SIGSEGV, 150 },       { SIGXFSZ, 151 },
-	{ SIGXCPU, 154 },       { SIGHUP, 156 },        { SIGILL, 157 },        { SIGTERM, BY_SIGNAL },
-	{ SIGINT, BY_SIGNAL },  { SIGQUIT, BY_SIGNAL }, { SIGABRT, BY_SIGNAL }, { SIGFPE, BY_SIGNAL },
-	{ SIGALRM, BY_SIGNAL }, { SIGUSR1, BY_SIGNAL }, { SIGUSR2, BY_SIGNAL },
+	{ SIGSYS, SECCOMP_EXIT_STATUS },
+	{ SIGBUS, 149 },
+	{ SIGSEGV, 150 },
+	{ SIGXFSZ, 151 },
+	{ SIGXCPU, 154 },
+	{ SIGHUP, 156 },
+	{ SIGILL, 157 },
+	{ SIGTERM, BY_SIGNAL },
+	{ SIGINT, BY_SIGNAL },
+	{ SIGQUIT, BY_SIGNAL },
+	{ SIGABRT, BY_SIGNAL },
+	{ SIGFPE, BY_SIGNAL },
+	{ SIGALRM, BY_SIGNAL },
+	{ SIGUSR1, BY_SIGNAL },
+	{ SIGUSR2, BY_SIGNAL },
 };
 
 static void (*_Atomic cleanup_function)(int signal);
@@ -105,8 +117,8 @@ static void on_fatal_signal(int signal, siginfo_t *info, UNUSED void *context)
 			status = fatal_signals[i].status;
 
 	if (signal == SIGSYS && info->si_code > 0)
-		logger_report("the seccomp filter forbids system call %d on the thread \"%s\"", info->si_syscall,
-			      thread);
+		logger_report("the seccomp filter forbids system call %d (%s) on the thread \"%s\"", info->si_syscall,
+			      seccomp_call_name(info->si_syscall), thread);
 	else if (status != BY_SIGNAL)
 		logger_report("ended by SIG%s on the thread \"%s\"", sigabbrev_np(signal), thread);
 	end(status, signal);

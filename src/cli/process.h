@@ -28,7 +28,7 @@ void process_catch_signals(void (*cleanup)(int signal));
 noreturn void process_exit(int status);
 
 /* From any thread, whatever the main thread is doing: reports the message, has the main thread clean up, and exits.
- * The calling thread needs poll, write, tgkill, futex and exit_group. */
+ * The calling thread needs ppoll, write, tgkill, futex and exit_group. */
 noreturn void process_abort(int status, const char *message);
 
 /* The callback for vmm_options.memory_lost: process_abort with STATUS_FAILURE. */

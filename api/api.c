@@ -1,0 +1,71 @@
+#include "api/api.h"
+
+#include <stdio.h>
+
+int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error)
+{
+	struct vmm_serial serial = {
+		.size = sizeof(serial),
+		.output_fd = api->console_output,
+		.input_fd = api->console_input,
+	};
+	struct vmm_machine machine;
+	struct vmm *made;
+	int result = vmm_create(&api->options, &made, error);
+
+	if (result < 0)
+		return result;
+	machine = *vmm_get_config(made)->machine;
+	machine.boot_timer = api->boot_timer;
+	result = vmm_set_machine(made, &machine, error);
+	if (!result)
+		result = vmm_set_serial(made, &serial, error);
+	if (result < 0)
+		vmm_destroy(made);
+	else
+		*vm = made;
+	return result;
+}
+
+int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error)
+{
+	api->metrics = (struct metrics){ .fd = -1 };
+	mmds_store_init(&api->metadata, metadata_limit);
+	return api_new_vm(api, &api->vm, error);
+}
+
+void api_close(struct api *api)
+{
+	mmds_server_stop(api->metadata_server);
+	api->metadata_server = NULL;
+	vmm_destroy(api->vm);
+	api->vm = NULL;
+	api->vsock_path[0] = '\0';
+	mmds_store_destroy(&api->metadata);
+	metrics_close(&api->metrics);
+}
+
+int api_start(struct api *api, const struct vmm_snapshot_load *snapshot, struct vmm_error *error)
+{
+	int result;
+
+	api->starting();
+	result = snapshot ? vmm_snapshot_load(api->vm, snapshot, error) : vmm_start(api->vm, error);
+	api_note_vsock(api);
+	api->start_ended(result == 0);
+	if (!result)
+		metrics_flush(api);
+	return result;
+}
+
+bool api_started(const struct api *api)
+{
+	return vmm_get_config(api->vm)->state != VMM_NOT_STARTED;
+}
+
+void api_note_vsock(struct api *api)
+{
+	const struct vmm_vsock *vsock = vmm_get_config(api->vm)->vsock;
+
+	snprintf(api->vsock_path, sizeof(api->vsock_path), "%s", vsock && vsock->uds_path ? vsock->uds_path : "");
+}

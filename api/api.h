@@ -1,0 +1,45 @@
+/* One VM as the routes and the config file see it. All of it belongs to the main thread, and needs a real error. */
+#pragma once
+
+#include <sys/un.h>
+
+#include "api/metrics.h"
+#include "api/mmds_server.h"
+
+/* The release of Firecracker whose API this is. */
+#define API_LEVEL "1.17.0"
+#define API_DEFAULT_PAYLOAD_LIMIT 51200
+
+struct api {
+	/* Set before api_open. */
+	struct vmm_options options;
+	int console_input;  /* -1 for none */
+	int console_output; /* likewise */
+	bool boot_timer;
+	void (*starting)(void); /* before each attempt to boot or restore */
+	void (*start_ended)(bool started);
+
+	struct vmm *vm;
+	struct mmds_store metadata;
+	struct mmds_server *metadata_server; /* for start_ended to set */
+	struct metrics metrics;
+	bool machine_set;
+	/* The vsock device's socket, or "". A signal handler may read it, since it cannot ask the library. */
+	char vsock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path)];
+};
+
+int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error);
+
+/* Stops the guest and frees everything, after a failed api_open too. */
+void api_close(struct api *api);
+
+/* Makes a handle with nothing but the settings that come from the command line. */
+int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error);
+
+/* Boots the VM, or restores it if snapshot is not NULL. */
+int api_start(struct api *api, const struct vmm_snapshot_load *snapshot, struct vmm_error *error);
+
+bool api_started(const struct api *api);
+
+/* Call it after anything that may have moved the vsock device's socket. */
+void api_note_vsock(struct api *api);

@@ -1,0 +1,243 @@
+#include "api/routes.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "api/handlers.h"
+#include "api/logger.h"
+
+#define MAX_ID_BYTES 128
+
+enum method { GET, PUT, PATCH, DELETE };
+enum phase { ANY_TIME, BEFORE_START, AFTER_START };
+enum body { NO_BODY, SETTINGS, MAYBE_SETTINGS, DATA };
+
+struct route {
+	uint8_t method;
+	char path[31]; /* "{key}" at its end is an id, which the body repeats under that key */
+	handler_t *handle;
+	uint8_t phase;
+	uint8_t body;
+	char metric[14]; /* counts it as <method>_api_requests.<metric>_count and _fails */
+};
+
+static handler_t refuse_hotplug, refuse_unplug;
+
+static const struct route routes[] = {
+	{ GET, "/", get_instance, ANY_TIME, NO_BODY, "instance_info" },
+	{ GET, "/version", get_version, ANY_TIME, NO_BODY, "vmm_version" },
+	{ PUT, "/actions", put_action, ANY_TIME, SETTINGS, "actions" },
+	{ PATCH, "/vm", patch_vm, AFTER_START, SETTINGS, "" },
+	{ GET, "/vm/config", get_config, ANY_TIME, NO_BODY, "" },
+	{ PUT, "/vm/config", put_config, BEFORE_START, SETTINGS, "" },
+	{ PUT, "/boot-source", put_boot_source, BEFORE_START, SETTINGS, "boot_source" },
+	{ GET, "/machine-config", get_machine, ANY_TIME, NO_BODY, "machine_cfg" },
+	{ PUT, "/machine-config", put_machine, BEFORE_START, SETTINGS, "machine_cfg" },
+	{ PATCH, "/machine-config", patch_machine, BEFORE_START, SETTINGS, "machine_cfg" },
+	{ PUT, "/cpu-config", put_cpu, BEFORE_START, SETTINGS, "cpu_cfg" },
+	{ PUT, "/serial", put_serial, BEFORE_START, SETTINGS, "serial" },
+	{ PATCH, "/serial", patch_serial, AFTER_START, SETTINGS, "serial" },
+	{ PUT, "/drives/{drive_id}", put_drive, BEFORE_START, SETTINGS, "drive" },
+	{ PATCH, "/drives/{drive_id}", patch_drive, AFTER_START, SETTINGS, "drive" },
+	{ PUT, "/network-interfaces/{iface_id}", put_net, BEFORE_START, SETTINGS, "network" },
+	{ PATCH, "/network-interfaces/{iface_id}", patch_net, AFTER_START, SETTINGS, "network" },
+	{ PUT, "/pmem/{id}", put_pmem, BEFORE_START, SETTINGS, "pmem" },
+	{ PATCH, "/pmem/{id}", patch_pmem, AFTER_START, SETTINGS, "pmem" },
+	{ PUT, "/vsock", put_vsock, BEFORE_START, SETTINGS, "vsock" },
+	{ PUT, "/entropy", put_entropy, BEFORE_START, SETTINGS, "" },
+	{ PATCH, "/entropy", patch_entropy, AFTER_START, SETTINGS, "" },
+	{ GET, "/balloon", get_balloon, ANY_TIME, NO_BODY, "" },
+	{ PUT, "/balloon", put_balloon, BEFORE_START, SETTINGS, "" },
+	{ PATCH, "/balloon", patch_balloon, AFTER_START, SETTINGS, "" },
+	{ GET, "/balloon/statistics", get_balloon_statistics, AFTER_START, NO_BODY, "" },
+	{ PATCH, "/balloon/statistics", patch_balloon_statistics, AFTER_START, SETTINGS, "" },
+	{ PATCH, "/balloon/hinting/start", start_hinting, AFTER_START, MAYBE_SETTINGS, "" },
+	{ PATCH, "/balloon/hinting/stop", stop_hinting, AFTER_START, MAYBE_SETTINGS, "" },
+	{ GET, "/balloon/hinting/status", get_hinting, AFTER_START, NO_BODY, "" },
+	{ GET, "/mmds", get_metadata, ANY_TIME, NO_BODY, "mmds" },
+	{ PUT, "/mmds", put_metadata, ANY_TIME, DATA, "mmds" },
+	{ PATCH, "/mmds", patch_metadata, ANY_TIME, DATA, "mmds" },
+	{ PUT, "/mmds/config", put_metadata_config, BEFORE_START, SETTINGS, "mmds" },
+	{ PUT, "/snapshot/create", create_snapshot, AFTER_START, SETTINGS, "" },
+	{ PUT, "/snapshot/load", load_snapshot, BEFORE_START, SETTINGS, "" },
+	{ PUT, "/logger", put_logger, BEFORE_START, SETTINGS, "logger" },
+	{ PUT, "/metrics", put_metrics, BEFORE_START, SETTINGS, "metrics" },
+	{ GET, "/prometheus", get_prometheus, ANY_TIME, NO_BODY, "" },
+	{ GET, "/hotplug/memory", refuse_hotplug, ANY_TIME, NO_BODY, "" },
+	{ PUT, "/hotplug/memory", refuse_hotplug, ANY_TIME, SETTINGS, "" },
+	{ PATCH, "/hotplug/memory", refuse_hotplug, ANY_TIME, SETTINGS, "" },
+	{ DELETE, "/drives/{drive_id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
+	{ DELETE, "/network-interfaces/{iface_id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
+	{ DELETE, "/pmem/{id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
+};
+_Static_assert(ARRAY_SIZE(routes) <= METRICS_MAX_ROUTES, "each route has its counters");
+
+static const struct {
+	char name[8];
+	char group[24];
+} methods[] = {
+	[GET] = { "GET", "get_api_requests" },
+	[PUT] = { "PUT", "put_api_requests" },
+	[PATCH] = { "PATCH", "patch_api_requests" },
+	[DELETE] = { "DELETE", "" },
+};
+
+static int refuse_hotplug(UNUSED struct call *call, struct vmm_error *error)
+{
+	return error_set(error, ENOTSUP, NO_MEMORY_HOTPLUG);
+}
+
+static int refuse_unplug(UNUSED struct call *call, struct vmm_error *error)
+{
+	return error_set(error, ENOTSUP, "removing a device needs PCI hot-plug, which is not supported");
+}
+
+/* Compares segment by segment, so that extra slashes do not matter. */
+static bool path_matches(const char *pattern, const char *path, char id[MAX_ID_BYTES])
+{
+	for (;;) {
+		size_t wanted;
+		size_t length;
+
+		pattern += strspn(pattern, "/");
+		path += strspn(path, "/");
+		if (!*pattern || !*path)
+			return !*pattern && !*path;
+		wanted = strcspn(pattern, "/");
+		length = strcspn(path, "/");
+		if (*pattern == '{')
+			snprintf(id, MAX_ID_BYTES, "%.*s", (int)length, path);
+		else if (length != wanted || memcmp(pattern, path, length) != 0)
+			return false;
+		pattern += wanted;
+		path += length;
+	}
+}
+
+static int find_route(const struct api_request *request, const struct route **found, char id[MAX_ID_BYTES],
+		      struct vmm_error *error)
+{
+	char others[32] = "";
+
+	for (const struct route *route = routes; route < routes + ARRAY_SIZE(routes); route++) {
+		size_t used = strlen(others);
+
+		if (!path_matches(route->path, request->path, id))
+			continue;
+		if (strcmp(methods[route->method].name, request->method) == 0) {
+			*found = route;
+			return 0;
+		}
+		if (route->handle != refuse_unplug)
+			snprintf(others + used, sizeof(others) - used, "%s%s", used ? ", " : "",
+				 methods[route->method].name);
+	}
+	if (*others)
+		return error_set(error, EINVAL, "%.128s takes %s, not %.16s", request->path, others, request->method);
+	return error_set(error, ENOENT, "there is no route %.128s", request->path);
+}
+
+static int read_body(const struct route *route, const struct api_request *request, json_t **body,
+		     struct vmm_error *error)
+{
+	if (route->body == NO_BODY && request->length)
+		return error_set(error, EINVAL, "%s %s takes no body", request->method, route->path);
+	if (request->length)
+		return document_parse("body", request->body, request->length,
+				      route->body == DATA ? DOCUMENT_DATA : DOCUMENT_SETTINGS, body, error);
+	if (route->body == SETTINGS || route->body == DATA)
+		return error_set(error, EINVAL, "%s %s needs a JSON body", request->method, route->path);
+	return 0;
+}
+
+static int check_id(const struct route *route, const struct call *call, struct vmm_error *error)
+{
+	const char *brace = strchr(route->path, '{');
+	const char *given;
+
+	if (!brace)
+		return 0;
+	given = json_string_value(json_object_getn(call->body, brace + 1, strcspn(brace + 1, "}")));
+	if (given && strcmp(given, call->id) != 0)
+		return error_set(error, EINVAL, "the id is \"%s\" in the path but \"%.128s\" in the body", call->id,
+				 given);
+	return 0;
+}
+
+static int run_route(const struct route *route, const struct api_request *request, struct call *call,
+		     struct vmm_error *error)
+{
+	json_auto_t *body = NULL;
+	int result = read_body(route, request, &body, error);
+
+	if (result < 0)
+		return result;
+	if (route->phase == BEFORE_START && api_started(call->api))
+		return error_set(error, EINVAL, "%s %s is possible only before the VM starts%s", request->method,
+				 route->path, *call->id ? "; PCI hot-plug is not supported" : "");
+	if (route->phase == AFTER_START && !api_started(call->api))
+		return error_set(error, EINVAL, "%s %s needs a VM that has started", request->method, route->path);
+	call->body = body;
+	result = check_id(route, call, error);
+	return result < 0 ? result : route->handle(call, error);
+}
+
+static struct api_reply json_reply(unsigned int status, json_t *value)
+{
+	char *body = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
+
+	json_decref(value);
+	return (struct api_reply){ .status = body ? status : 500, .content_type = "application/json", .body = body };
+}
+
+struct api_reply routes_refuse(unsigned int status, const char *message)
+{
+	return json_reply(status, json_pack("{so}", "fault_message", document_string(message)));
+}
+
+struct api_reply routes_serve(struct api *api, const struct api_request *request)
+{
+	char id[MAX_ID_BYTES] = "";
+	struct call call = { .api = api, .id = id };
+	struct api_reply reply = { .status = 204 };
+	const struct route *route = NULL;
+	struct vmm_error error;
+	int result = find_route(request, &route, id, &error);
+
+	if (route) {
+		api->metrics.routes[route - routes].count++;
+		result = schema_name_field(run_route(route, request, &call, &error), &error);
+		api->metrics.routes[route - routes].fails += result < 0;
+	}
+	if (result < 0)
+		reply = routes_refuse(call.too_large ? 413 : 400, error.message);
+	else if (call.reply)
+		reply = json_reply(200, call.reply);
+	else if (call.text)
+		reply = (struct api_reply){ 200, "text/plain; version=0.0.4", call.text, false };
+	reply.deprecated = call.deprecated;
+	api->metrics.deprecated_calls += call.deprecated;
+
+	/* Bodies stay out of the log: the metadata holds secrets. */
+	log_info(&process_log, "%.16s %.128s: %u%s%s", request->method, request->path, reply.status,
+		 result < 0 ? " " : "", result < 0 ? error.message : "");
+	return reply;
+}
+
+void routes_read_counters(const struct api *api, void (*visit)(void *context, const struct vmm_counter *counter),
+			  void *context)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(routes); i++) {
+		char name[32];
+		struct vmm_counter counter = { .group = methods[routes[i].method].group, .name = name };
+
+		if (!*routes[i].metric)
+			continue;
+		snprintf(name, sizeof(name), "%s_count", routes[i].metric);
+		counter.value = api->metrics.routes[i].count;
+		visit(context, &counter);
+		snprintf(name, sizeof(name), "%s_fails", routes[i].metric);
+		counter.value = api->metrics.routes[i].fails;
+		visit(context, &counter);
+	}
+}

@@ -1,0 +1,277 @@
+/* Each check tries the thing itself where it can, since a container or a policy may forbid what the kernel has. */
+#include "cli/doctor.h"
+
+#include <asm/bootparam.h>
+#include <cpuid.h>
+#include <elf.h>
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <linux/landlock.h>
+#include <linux/seccomp.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "cli/process.h"
+
+#define CPUID_VMX BIT(5) /* leaf 1, ECX */
+#define CPUID_SVM BIT(2) /* leaf 0x80000001, ECX */
+#define GUEST_ADDRESS (2 * MIB)
+#define GUEST_WAIT_MS 10000
+
+static const char usage[] = "Usage: vmm doctor [KERNEL]\n"
+			    "\n"
+			    "Says what this host lacks, and how to mend it. With KERNEL, a guest's vmlinux,\n"
+			    "it checks that file's options instead.\n";
+
+struct check {
+	const char *name;
+	int (*run)(struct vmm_error *error);
+	bool essential;
+};
+
+/* Each option leaves a string in the kernel that nothing else does. */
+static const struct {
+	char option[40];
+	char mark[24];
+	char loss[48];
+	bool essential;
+} kernel_options[] = {
+	{ "CONFIG_X86_MPPARSE", "MPTABLE: ", "it finds one CPU and no interrupt controller", true },
+	{ "CONFIG_VIRTIO_MMIO_CMDLINE_DEVICES", "virtio-mmio-cmdline", "it finds no disk or other device", true },
+	{ "CONFIG_KVM_GUEST", "kvm-clock", "it boots slowly and keeps time badly", false },
+	{ "CONFIG_SERIAL_8250", "serial8250", "it has no console", false },
+	{ "CONFIG_VIRTIO_BLK", "virtio_blk", "its initrd must load the disk driver", false },
+	{ "CONFIG_KEYBOARD_ATKBD", "atkbd", "it ignores SendCtrlAltDel", false },
+};
+
+/* Returns a file that holds the least of kernels: it resets the machine. */
+static int make_kernel(struct vmm_error *error)
+{
+	struct image {
+		Elf64_Ehdr header;
+		Elf64_Phdr segment;
+		uint8_t code[8];
+	};
+	static const struct image image = {
+		.header = {
+			.e_ident = { ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64, ELFDATA2LSB, EV_CURRENT },
+			.e_type = ET_EXEC,
+			.e_machine = EM_X86_64,
+			.e_version = EV_CURRENT,
+			.e_entry = GUEST_ADDRESS,
+			.e_phoff = offsetof(struct image, segment),
+			.e_ehsize = sizeof(image.header),
+			.e_phentsize = sizeof(image.segment),
+			.e_phnum = 1,
+		},
+		.segment = {
+			.p_type = PT_LOAD,
+			.p_flags = PF_R | PF_X,
+			.p_offset = offsetof(struct image, code),
+			.p_vaddr = GUEST_ADDRESS,
+			.p_paddr = GUEST_ADDRESS,
+			.p_filesz = sizeof(image.code),
+			.p_memsz = sizeof(image.code),
+		},
+		.code = { 0xb0, 0xfe, 0xe6, 0x64, 0xf4 }, /* mov $0xfe, %al; out %al, $0x64; hlt */
+	};
+	AUTO_CLOSE int fd = memfd_create("kernel", MFD_CLOEXEC);
+
+	if (fd < 0 || fd_write_all(fd, &image, sizeof(image)) < 0)
+		return error_errno(error, "cannot make a guest to try");
+	return fd_take(&fd);
+}
+
+static int check_kvm(struct vmm_error *error)
+{
+	AUTO_CLOSE int kernel = make_kernel(error);
+	char path[32];
+	struct vmm_boot boot = { .size = sizeof(boot), .kernel_image_path = path };
+	struct vmm_exit end;
+	struct vmm *vm = NULL;
+	int result = kernel < 0 ? kernel : vmm_create(NULL, &vm, error);
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", kernel);
+	if (!result)
+		result = vmm_set_boot(vm, &boot, error);
+	if (!result)
+		result = vmm_start(vm, error);
+	if (!result && vmm_wait(vm, GUEST_WAIT_MS, &end) < 0)
+		result = error_set(error, ETIMEDOUT, "a guest of two instructions did not finish");
+	if (!result && end.reason != VMM_EXIT_REBOOT)
+		result = error_set(error, EIO, "a guest of two instructions failed: %.400s", end.message);
+	vmm_destroy(vm);
+	return result;
+}
+
+static bool cpu_has(unsigned int leaf, uint64_t ecx_bit)
+{
+	unsigned int eax, ebx, ecx, edx;
+
+	return __get_cpuid(leaf, &eax, &ebx, &ecx, &edx) && (ecx & ecx_bit);
+}
+
+static int check_processor(struct vmm_error *error)
+{
+	if (cpu_has(1, CPUID_VMX) || cpu_has(0x80000001, CPUID_SVM))
+		return 0;
+	return error_set(
+		error, ENODEV,
+		"the processor shows neither VT-x nor AMD-V, and a software-only KVM cannot boot Linux; "
+		"turn virtualisation on in the firmware or, if this is a VM, nested virtualisation on its host");
+}
+
+static int check_seccomp(struct vmm_error *error)
+{
+	if (syscall(SYS_seccomp, SECCOMP_GET_ACTION_AVAIL, 0, &(uint32_t){ SECCOMP_RET_TRAP }) == 0)
+		return 0;
+	return error_set(error, ENOSYS, "use a host kernel with CONFIG_SECCOMP_FILTER=y, or pass --no-seccomp");
+}
+
+static int check_io_uring(struct vmm_error *error)
+{
+	AUTO_CLOSE int ring = (int)syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){ 0 });
+
+	if (ring >= 0)
+		return 0;
+	return error_set(error, ENOSYS,
+			 "%s, so disks are slower; run: sudo sysctl kernel.io_uring_disabled=0, "
+			 "and in a container allow io_uring in its seccomp profile",
+			 error_text(error_number()));
+}
+
+static int check_tun(struct vmm_error *error)
+{
+	if (access("/dev/net/tun", R_OK | W_OK) == 0)
+		return 0;
+	return error_set(error, ENODEV, "/dev/net/tun: %s, so guests can have no tap; run: sudo modprobe tun",
+			 error_text(error_number()));
+}
+
+static int check_userfaultfd(struct vmm_error *error)
+{
+	AUTO_CLOSE int fd = (int)syscall(SYS_userfaultfd, O_CLOEXEC);
+
+	if (fd >= 0 || access("/dev/userfaultfd", R_OK | W_OK) == 0)
+		return 0;
+	return error_set(error, EPERM,
+			 "snapshots cannot use the Uffd backend; run: sudo setfacl -m u:$USER:rw /dev/userfaultfd");
+}
+
+static int check_huge_pages(struct vmm_error *error)
+{
+	static const char path[] = "/sys/kernel/mm/transparent_hugepage/enabled";
+	AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+	char modes[64] = "";
+
+	if (fd >= 0 && read(fd, modes, sizeof(modes) - 1) > 0 && !strstr(modes, "[never]"))
+		return 0;
+	return error_set(error, ENOTSUP, "they are off, so guests boot more slowly; run: echo madvise | sudo tee %s",
+			 path);
+}
+
+static int check_landlock(struct vmm_error *error)
+{
+	if (syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION) > 0)
+		return 0;
+	return error_set(error, ENOSYS,
+			 "a --no-api VM keeps its access to files; add landlock to the host kernel's lsm= argument");
+}
+
+/* Returns whether guests can do without the thing, or need not. */
+static bool report(const char *name, bool present, bool essential, const char *advice)
+{
+	if (present)
+		printf("ok       %s\n", name);
+	else
+		printf("%-8s %s: %s\n", essential ? "FAILED" : "warning", name, advice);
+	return present || !essential;
+}
+
+static bool examine_host(void)
+{
+	const struct check checks[] = {
+		{ "hardware virtualisation", check_processor, true },
+		{ "KVM", check_kvm, true },
+		{ "seccomp", check_seccomp, true },
+		{ "io_uring", check_io_uring, false },
+		{ "tap devices", check_tun, false },
+		{ "userfaultfd", check_userfaultfd, false },
+		{ "transparent huge pages", check_huge_pages, false },
+		{ "Landlock", check_landlock, false },
+	};
+	bool fit = true;
+
+	for (size_t i = 0; i < ARRAY_SIZE(checks); i++) {
+		struct vmm_error error;
+
+		fit &= report(checks[i].name, checks[i].run(&error) == 0, checks[i].essential, error.message);
+	}
+	return fit;
+}
+
+static bool holds(const void *image, size_t size, const char *text)
+{
+	return memmem(image, size, text, strlen(text));
+}
+
+static bool examine_image(const char *path, const void *image, size_t size)
+{
+	const Elf64_Ehdr *elf = image;
+	const struct boot_params *bzimage = image;
+	bool fit = true;
+
+	if (size >= sizeof(*bzimage) && memcmp(&bzimage->hdr.header, "HdrS", 4) == 0)
+		return report(path, false, false,
+			      "a bzImage can boot, but hides its options; check the vmlinux that it was made from");
+	if (!report(path, size >= sizeof(*elf) && memcmp(image, ELFMAG, SELFMAG) == 0 && elf->e_machine == EM_X86_64,
+		    true, "this is neither an x86-64 ELF kernel nor a bzImage; unpack it if it is compressed"))
+		return false;
+	if (!holds(image, size, "Linux version "))
+		return report("kernel options", false, false, "this is not Linux, so there are none to check");
+
+	for (size_t i = 0; i < ARRAY_SIZE(kernel_options); i++) {
+		char advice[160];
+
+		snprintf(advice, sizeof(advice), "%.48s; build the kernel with %.40s=y", kernel_options[i].loss,
+			 kernel_options[i].option);
+		fit &= report(kernel_options[i].option, holds(image, size, kernel_options[i].mark),
+			      kernel_options[i].essential, advice);
+	}
+	return fit;
+}
+
+static bool examine_kernel(const char *path)
+{
+	struct vmm_error error;
+	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, &error);
+	uint64_t size = 0;
+	void *image;
+	bool fit;
+
+	if (fd < 0)
+		return report("kernel", false, true, error.message);
+	if (fd_size(fd, &size) < 0 || !size)
+		return report(path, false, true, "the file is empty");
+	image = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
+	if (image == MAP_FAILED)
+		return report(path, false, true, error_text(error_number()));
+	fit = examine_image(path, image, size);
+	munmap(image, size);
+	return fit;
+}
+
+int doctor_main(int argc, char **argv)
+{
+	bool help = argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
+
+	if (argc > 2 || (argc == 2 && argv[1][0] == '-')) {
+		fputs(usage, help ? stdout : stderr);
+		return help ? STATUS_OK : STATUS_BAD_FLAG;
+	}
+	return (argc == 2 ? examine_kernel(argv[1]) : examine_host()) ? STATUS_OK : STATUS_FAILURE;
+}

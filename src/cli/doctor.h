@@ -1,0 +1,4 @@
+#pragma once
+
+/* `vmm doctor [KERNEL]`. Returns an exit status: a failure if Linux guests cannot run, not if a feature cannot. */
+int doctor_main(int argc, char **argv);

@@ -1,0 +1,33 @@
+/* The monitor's command line, which is Firecracker's. */
+#pragma once
+
+#include "api/logger.h"
+
+struct flags {
+	const char *api_sock;
+	const char *config_file;
+	const char *id;
+	const char *metadata;
+	const char *metrics_path;
+	const char *seccomp_filter;
+	const char *describe_snapshot;
+	struct logger_change logger;
+	uint64_t payload_limit;
+	uint64_t metadata_limit;
+	uint64_t start_time_us;
+	uint64_t start_time_cpu_us;
+	uint64_t parent_cpu_time_us;
+	bool no_api;
+	bool no_seccomp;
+	bool boot_timer;
+	bool enable_pci;
+	bool help;
+	bool version;
+	bool snapshot_version;
+};
+
+/* Fills in the defaults too. */
+int flags_parse(int argc, char **argv, struct flags *flags, struct vmm_error *error);
+
+/* Lists the flags on stdout. */
+void flags_print(void);

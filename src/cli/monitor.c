@@ -1,0 +1,229 @@
+/* The life of a process that runs one VM. Until the guest starts, it does only what cannot wait. */
+#include "cli/monitor.h"
+
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "api/config.h"
+#include "api/document.h"
+#include "api/server.h"
+#include "base/clock.h"
+#include "base/unix_socket.h"
+#include "cli/process.h"
+#include "cli/terminal.h"
+#include "jail/landlock.h"
+#include "jail/seccomp.h"
+
+/* Static, since a signal handler reads them. */
+static struct api api = { .metrics.fd = -1 };
+static const char *volatile api_socket;
+
+static void remove_traces(int signal)
+{
+	if (api_socket)
+		unlink(api_socket);
+	if (*api.vsock_path)
+		unlink(api.vsock_path);
+	metrics_report_signal(&api.metrics, signal);
+}
+
+/* Ends the process if result is an error. flag may be NULL. */
+static void require(int result, const char *flag, const struct vmm_error *error)
+{
+	if (result >= 0)
+		return;
+	logger_report("%s%s%s", flag ? flag : "", flag ? ": " : "", error->message);
+	process_exit(STATUS_FAILURE);
+}
+
+static int confine_metadata_thread(UNUSED void *context)
+{
+	return seccomp_confine(ROLE_METADATA, NULL);
+}
+
+/* With no API, nothing can ask for another file. */
+static int give_up_files(struct vmm_error *error)
+{
+	const char *sockets[] = { *api.vsock_path ? api.vsock_path : NULL, NULL };
+	int result = landlock_confine(sockets, error);
+
+	if (result != -ENOSYS)
+		return result;
+	log_info(&process_log, "this kernel has no Landlock, so the process keeps its access to files");
+	return 0;
+}
+
+static void on_starting(void)
+{
+	terminal_take(TERMINAL_CONSOLE);
+}
+
+/* The guest is running by now, so a failure here cannot be taken back. */
+static void on_start_ended(bool started)
+{
+	struct mmds_server_options metadata = { api.vm, &api.metadata, confine_metadata_thread, NULL };
+	struct vmm_error error;
+
+	if (!started) {
+		terminal_restore();
+		return;
+	}
+	require(mmds_server_start(&metadata, &api.metadata_server, &error), NULL, &error);
+	if (!api_socket)
+		require(give_up_files(&error), NULL, &error);
+	require(seccomp_confine(ROLE_CONTROL, &error), NULL, &error);
+}
+
+static void prepare_process(void)
+{
+	struct rlimit files;
+	uint32_t seed;
+
+	process_catch_signals(remove_traces);
+	/* After the jailer's fexecve, older kernels name the process by a descriptor's number. */
+	prctl(PR_SET_NAME, program_invocation_short_name);
+	/* Each vsock connection takes a descriptor. */
+	if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < files.rlim_max) {
+		files.rlim_cur = files.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &files);
+	}
+	/* Left alone, jansson opens /dev/urandom. */
+	if (getrandom(&seed, sizeof(seed), GRND_NONBLOCK) == sizeof(seed))
+		json_object_seed(seed);
+}
+
+static void open_logger(const struct flags *flags)
+{
+	struct logger_change change = flags->logger;
+	struct vmm_error error;
+	int result;
+
+	if (flags->boot_timer && !change.level)
+		change.level = "Info";
+	logger_set_id(flags->id);
+	result = logger_configure(&change, &error);
+	if (result == -EINVAL) {
+		logger_report("--level: %s", error.message);
+		process_exit(STATUS_BAD_FLAG);
+	}
+	require(result, "--log-path", &error);
+}
+
+static void open_metrics(const struct flags *flags)
+{
+	struct metrics_settings settings = { .metrics_path = flags->metrics_path };
+	struct vmm_error error;
+
+	if (flags->metrics_path)
+		require(metrics_open(&api.metrics, &settings, &error), "--metrics-path", &error);
+	if (flags->start_time_us) {
+		uint64_t now = clock_now() / NS_PER_US;
+
+		api.metrics.startup_us = now - min_u64(flags->start_time_us, now);
+	}
+	if (flags->start_time_cpu_us) {
+		uint64_t used = clock_read(CLOCK_PROCESS_CPUTIME_ID) / NS_PER_US + flags->parent_cpu_time_us;
+
+		api.metrics.startup_cpu_us = used - min_u64(flags->start_time_cpu_us, used);
+	}
+}
+
+static int load_metadata(const struct flags *flags, struct vmm_error *error)
+{
+	/* The store's limit counts compact JSON, and a file may be laid out for people. */
+	size_t limit = min_u64(flags->metadata_limit, GIB) + DOCUMENT_MAX_FILE_BYTES;
+	json_auto_t *document = NULL;
+	int result = document_load(flags->metadata, limit, DOCUMENT_DATA, &document, error);
+
+	return result < 0 ? result : mmds_store_put(&api.metadata, document, error);
+}
+
+static void open_api(const struct flags *flags)
+{
+	struct vmm_error error;
+
+	api.options = (struct vmm_options){
+		.size = sizeof(api.options),
+		.log = logger_write,
+		.thread_start = seccomp_thread_start,
+		.memory_lost = process_memory_lost,
+	};
+	api.console_input = terminal_in_background() ? -1 : STDIN_FILENO;
+	api.console_output = STDOUT_FILENO;
+	api.boot_timer = flags->boot_timer;
+	api.starting = on_starting;
+	api.start_ended = on_start_ended;
+	require(api_open(&api, flags->metadata_limit, &error), NULL, &error);
+	open_metrics(flags);
+	if (flags->metadata)
+		require(load_metadata(flags, &error), "--metadata", &error);
+}
+
+static void confine(const struct flags *flags)
+{
+	struct vmm_error error;
+
+	if (flags->no_seccomp)
+		seccomp_disable();
+	if (flags->seccomp_filter)
+		require(seccomp_add_file(flags->seccomp_filter, &error), "--seccomp-filter", &error);
+	require(seccomp_confine(ROLE_STARTING, &error), NULL, &error);
+}
+
+static void serve_until_the_end(struct server *server, struct vmm_exit *end)
+{
+	struct pollfd waits[SERVER_POLL_COUNT + 1];
+	struct pollfd *guest = &waits[SERVER_POLL_COUNT];
+	struct vmm_error error;
+
+	do {
+		int timeout = metrics_tick(&api);
+		bool busy = server_prepare(server, waits);
+
+		*guest = (struct pollfd){ .fd = api_started(&api) ? vmm_event_fd(api.vm) : -1, .events = POLLIN };
+		if (poll(waits, ARRAY_SIZE(waits), busy ? 0 : timeout) < 0 && errno != EINTR)
+			require(error_errno(&error, "cannot wait for the guest"), NULL, &error);
+		require(server_run(server, waits, &error), NULL, &error);
+	} while (!guest->revents || vmm_wait(api.vm, 0, end) < 0);
+}
+
+static enum process_status status_of(enum vmm_exit_reason reason)
+{
+	if (reason == VMM_EXIT_REBOOT || reason == VMM_EXIT_POWER_OFF)
+		return STATUS_OK;
+	return reason == VMM_EXIT_FAILURE ? STATUS_FAILURE : STATUS_GUEST_CRASHED;
+}
+
+void monitor_run(const struct flags *flags)
+{
+	struct server server = { .api = &api, .payload_limit = flags->payload_limit, .listener = -1, .refused = -1 };
+	struct vmm_error error;
+	struct vmm_exit end;
+
+	prepare_process();
+	open_logger(flags);
+	if (!flags->no_api) {
+		server.listener = unix_listen(flags->api_sock, &error);
+		require(server.listener, "--api-sock", &error);
+		api_socket = flags->api_sock;
+	}
+	open_api(flags);
+	confine(flags);
+	if (flags->config_file)
+		require(config_run_file(&api, flags->config_file, &error), NULL, &error);
+	if (flags->no_api && vmm_get_config(api.vm)->state == VMM_PAUSED)
+		require(error_set(&error, EINVAL, "nothing could resume the VM; set snapshot.resume_vm"), "--no-api",
+			&error);
+	log_info(&process_log, "vmm %s is %s", vmm_version(), flags->config_file ? "running" : "waiting for the API");
+
+	serve_until_the_end(&server, &end);
+	metrics_flush(&api);
+	api_close(&api);
+	if (status_of(end.reason) == STATUS_OK)
+		log_info(&process_log, "%s", end.message);
+	else
+		logger_report("%s", end.message);
+	process_exit((int)status_of(end.reason));
+}
