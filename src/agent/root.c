@@ -1,0 +1,108 @@
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "agent/agent.h"
+#include "base/clock.h"
+
+#define SCRATCH_DEVICE "/dev/vda"
+#define DEVICE_WAIT_NS (30 * NS_PER_S)
+#define PLAIN (MS_NOSUID | MS_NODEV | MS_NOEXEC)
+
+static int mount_at(const char *source, const char *target, const char *type, unsigned long flags, const char *options,
+		    struct vmm_error *error)
+{
+	mkdir(target, 0755);
+	if (!mount(source, target, type, flags, options))
+		return 0;
+	if (errno == ENODEV)
+		return error_set(error, ENODEV, "the guest's kernel lacks the file system %s", type);
+	return error_errno(error, "the guest cannot mount %s as %s", source, type);
+}
+
+/* The kernel finds pmem devices in the background. */
+static int await_device(const char *path, struct vmm_error *error)
+{
+	uint64_t deadline = clock_now() + DEVICE_WAIT_NS;
+
+	while (access(path, F_OK) < 0) {
+		if (clock_now() > deadline)
+			return error_set(error, ENOENT,
+					 "the guest's kernel has no driver for %s; try --root-device block", path);
+		usleep(1000);
+	}
+	return 0;
+}
+
+static int mount_layers(const char *image, const char *type, struct vmm_error *error)
+{
+	bool is_pmem = image[sizeof("/dev/") - 1] == 'p';
+	int result = mount_at("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL, error)
+			     ?: mount_at(SCRATCH_DEVICE, "/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps", error)
+			     ?: await_device(image, error);
+
+	if (result < 0)
+		return result;
+	/* Not every image can be mapped: ext4 with small blocks or inline data cannot. */
+	if (!is_pmem || mount_at(image, "/image", type, MS_RDONLY, "dax=always", error) < 0)
+		result = mount_at(image, "/image", type, MS_RDONLY, NULL, error);
+	if (result < 0)
+		return result;
+	if (mkdir("/scratch/upper", 0755) < 0 || mkdir("/scratch/work", 0700) < 0)
+		return error_errno(error, "the guest cannot write to its scratch disk");
+	return mount_at("overlay", "/root", "overlay", MS_NOATIME,
+			"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on", error);
+}
+
+static int mount_system(struct vmm_error *error)
+{
+	static const struct {
+		const char *target, *type;
+		unsigned long flags;
+		const char *options;
+		bool optional;
+	} mounts[] = {
+		{ "/dev", "devtmpfs", MS_NOSUID, NULL, false },
+		{ "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666", false },
+		{ "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, NULL, false },
+		{ "/dev/mqueue", "mqueue", PLAIN, NULL, true },
+		{ "/proc", "proc", PLAIN, NULL, false },
+		{ "/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755", false },
+		{ "/sys", "sysfs", PLAIN, NULL, false },
+		{ "/sys/fs/cgroup", "cgroup2", PLAIN, NULL, true },
+	};
+	static const char *const links[][2] = {
+		{ "/dev/fd", "/proc/self/fd" },
+		{ "/dev/stdin", "/proc/self/fd/0" },
+		{ "/dev/stdout", "/proc/self/fd/1" },
+		{ "/dev/stderr", "/proc/self/fd/2" },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(mounts); i++) {
+		int result = mount_at(mounts[i].type, mounts[i].target, mounts[i].type, mounts[i].flags,
+				      mounts[i].options, error);
+
+		if (result < 0 && !mounts[i].optional)
+			return result;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(links); i++)
+		if (symlink(links[i][1], links[i][0]) < 0)
+			return error_errno(error, "the guest cannot make %s", links[i][0]);
+	mkdir("/tmp", 01777);
+	mkdir("/run/lock", 01777);
+	return 0;
+}
+
+int root_assemble(const char *image, const char *type, struct vmm_error *error)
+{
+	int result;
+
+	umask(0);
+	result = mount_layers(image, type, error);
+	if (result < 0)
+		return result;
+	/* The initial file system cannot be unmounted, only covered. */
+	if (chdir("/root") < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0)
+		return error_errno(error, "the guest cannot enter its root");
+	return mount_system(error);
+}
