@@ -3,8 +3,6 @@
 
 #include "api/handlers.h"
 
-#define ARM_ONLY "this is for Arm processors, which are not supported"
-
 struct template_body {
 	json_t *cpuid_modifiers;
 	json_t *msr_modifiers;
@@ -32,8 +30,8 @@ static const struct field template_fields[] = {
 	FIELD(template_body, cpuid_modifiers, .flags = NOT_NULL),
 	FIELD(template_body, msr_modifiers, .flags = NOT_NULL),
 	FIELD(template_body, kvm_capabilities, .flags = NOT_NULL),
-	{ .name = "reg_modifiers", .type = FIELD_UNSUPPORTED, .reason = ARM_ONLY },
-	{ .name = "vcpu_features", .type = FIELD_UNSUPPORTED, .reason = ARM_ONLY },
+	{ .name = "reg_modifiers", .type = FIELD_UNSUPPORTED, .reason = NO_ARM },
+	{ .name = "vcpu_features", .type = FIELD_UNSUPPORTED, .reason = NO_ARM },
 	{ 0 },
 };
 

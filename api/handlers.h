@@ -50,6 +50,7 @@ handler_t get_config, put_config;
 
 #define HUGE_PAGE_NAMES                                                                                                \
 	[VMM_HUGE_PAGES_NONE] = "None", [VMM_HUGE_PAGES_TRANSPARENT] = "Transparent", [VMM_HUGE_PAGES_2M] = "2M"
+#define NO_ARM "this is for Arm processors, which are not supported"
 #define NO_MEMORY_HOTPLUG                                                                                              \
 	"memory hot-plug is not supported; give the VM all its memory and take some back with a balloon"
 

@@ -1,4 +1,6 @@
 /* The routes of the machine itself: its life cycle, kernel, processors, memory and console. */
+#include <string.h>
+
 #include "api/handlers.h"
 #include "api/logger.h"
 #include "base/clock.h"
@@ -123,6 +125,13 @@ static int set_machine(struct call *call, const struct vmm_machine *machine, str
 	return call->deprecated && call_config(call)->cpu ? vmm_set_cpu(call->api->vm, &none, error) : 0;
 }
 
+static int refuse_arm(const struct call *call, struct vmm_error *error)
+{
+	const char *template = json_string_value(call_value(call, "cpu_template"));
+
+	return template && strcmp(template, "V1N1") == 0 ? error_field(error, "cpu_template", ENOTSUP, NO_ARM) : 0;
+}
+
 /* The template is the one setting that outlasts a PUT that leaves it out. */
 int put_machine(struct call *call, struct vmm_error *error)
 {
@@ -131,16 +140,20 @@ int put_machine(struct call *call, struct vmm_error *error)
 		.cpu_template = call_config(call)->machine->cpu_template,
 		.boot_timer = call->api->boot_timer,
 	};
-	int result = schema_decode(machine_fields, call->body, &machine, error);
+	int result = refuse_arm(call, error);
 
+	if (!result)
+		result = schema_decode(machine_fields, call->body, &machine, error);
 	return result < 0 ? result : set_machine(call, &machine, error);
 }
 
 int patch_machine(struct call *call, struct vmm_error *error)
 {
 	struct vmm_machine machine = *call_config(call)->machine;
-	int result = schema_decode_partial(machine_fields, call->body, &machine, error);
+	int result = refuse_arm(call, error);
 
+	if (!result)
+		result = schema_decode_partial(machine_fields, call->body, &machine, error);
 	return result < 0 ? result : set_machine(call, &machine, error);
 }
 
