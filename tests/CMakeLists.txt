@@ -23,7 +23,7 @@ foreach(source ${unit_sources})
 endforeach()
 
 # Every folder here that has a CMakeLists.txt of its own.
-file(GLOB parts CONFIGURE_DEPENDS bench/CMakeLists.txt fuzz/CMakeLists.txt guests/CMakeLists.txt system/CMakeLists.txt)
+file(GLOB parts CONFIGURE_DEPENDS bench/CMakeLists.txt fuzz/CMakeLists.txt guests/CMakeLists.txt library/CMakeLists.txt system/CMakeLists.txt)
 foreach(part ${parts})
 	get_filename_component(folder ${part} DIRECTORY)
 	add_subdirectory(${folder})
