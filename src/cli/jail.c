@@ -195,7 +195,8 @@ static int parse(struct request *request, int argc, char **argv, struct vmm_erro
 			break;
 		if (flag == ':')
 			return error_set(error, EINVAL, "%s needs a value", word);
-		if (flag == '?')
+		/* An abbreviation is refused, since a later flag could change its meaning. */
+		if (flag == '?' || (flag != 'h' && strcspn(word, "=") != strlen("--") + strlen(options[flag].name)))
 			return error_set(error, EINVAL, "the jailer has no flag %s; the VMM's flags go after --", word);
 		if (flag == 'h')
 			flag = FLAG_HELP;
