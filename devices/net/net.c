@@ -101,6 +101,7 @@ static void net_destroy(struct virtio_device *device)
 
 	net_watch(net, false);
 	mmds_leave(&net->mmds);
+	virtio_destroy(device);
 	free(net->backend);
 	free(net);
 }
