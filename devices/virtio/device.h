@@ -142,6 +142,9 @@ void virtio_config_read(struct virtio_device *device, size_t offset, void *bytes
 
 struct bus_range virtio_bus_range(struct virtio_device *device, uint64_t base);
 
+/* Any thread. Whether the guest has ever touched a register. */
+bool virtio_was_probed(struct virtio_device *device);
+
 /* IO thread. Pausing stops the taking of chains; once the disks have drained, virtio_settle finishes what is
  * half done, so that the rings and the registers tell the whole state. */
 void virtio_pause(struct virtio_device *device);

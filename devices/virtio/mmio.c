@@ -232,3 +232,13 @@ struct bus_range virtio_bus_range(struct virtio_device *device, uint64_t base)
 {
 	return (struct bus_range){ base, VIRTIO_MMIO_BYTES, device, mmio_read, mmio_write };
 }
+
+bool virtio_was_probed(struct virtio_device *device)
+{
+	bool probed;
+
+	pthread_mutex_lock(&device->lock);
+	probed = device->probed;
+	pthread_mutex_unlock(&device->lock);
+	return probed;
+}

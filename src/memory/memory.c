@@ -13,7 +13,7 @@
 /* Every run of discarded pages splits the mapping of a file, and a process may only have 65,530 mappings. */
 #define MAX_DETACHED_RUNS 8192
 
-static size_t bitmap_bytes(const struct memory *memory)
+size_t memory_bitmap_bytes(const struct memory *memory)
 {
 	return align_up(memory->ram_size / PAGE_BYTES, 64) / 8;
 }
@@ -66,7 +66,7 @@ int memory_create(struct memory *memory, uint64_t size, enum vmm_huge_pages huge
 	if (size > MAX_RAM_BYTES)
 		return error_set(error, EINVAL, "a guest can have at most %" PRIu64 " MiB of memory",
 				 MAX_RAM_BYTES / MIB);
-	memory->dirty = calloc(1, bitmap_bytes(memory));
+	memory->dirty = calloc(1, memory_bitmap_bytes(memory));
 	result = memory->dirty ? map_ram(memory, error) : error_no_memory(error);
 	if (result < 0) {
 		memory_destroy(memory);
@@ -94,7 +94,7 @@ void memory_destroy(struct memory *memory)
 
 int memory_map_file(struct memory *memory, int fd, struct vmm_error *error)
 {
-	memory->detached = calloc(1, bitmap_bytes(memory));
+	memory->detached = calloc(1, memory_bitmap_bytes(memory));
 	if (!memory->detached)
 		return error_no_memory(error);
 	memory->file = fd_duplicate(fd, error);

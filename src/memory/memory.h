@@ -58,6 +58,9 @@ struct memory {
 /* Maps size bytes of zeroed RAM, a multiple of the page size, allocated on demand. */
 int memory_create(struct memory *memory, uint64_t size, enum vmm_huge_pages huge_pages, struct vmm_error *error);
 
+/* The size of a bitmap with a bit for each page of RAM. */
+size_t memory_bitmap_bytes(const struct memory *memory);
+
 /* Unmaps RAM. Accepts a zeroed struct, and leaves one. */
 void memory_destroy(struct memory *memory);
 

@@ -47,9 +47,17 @@ struct vm_device {
 
 extern const struct device_kind drive_kind, net_kind, vsock_kind, entropy_kind, balloon_kind, pmem_kind;
 
+/* Every kind, in the order of the devices' addresses, which snapshots rely on. Ends with NULL. */
+extern const struct device_kind *const device_kinds[];
+
 /* All that a public setter does: refuses a started VM, checks the struct's size, the id, the number of devices and
  * that there is one root at most, copies config, opens the device, and adds it or replaces the one with its id. */
 int vm_device_set(struct vmm *vm, const struct device_kind *kind, const void *config, struct vmm_error *error);
+
+/* The same with a checked struct, and perhaps with a host that open is to find already there. On failure that stays the
+ * caller's. */
+int vm_device_add(struct vmm *vm, const struct device_kind *kind, const void *config, void *host,
+		  struct vmm_error *error);
 
 /* id is ignored for a kind without ids. Returns NULL if there is no such device. */
 struct vm_device *vm_device_find(struct vmm *vm, const struct device_kind *kind, const char *id);

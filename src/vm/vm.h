@@ -8,8 +8,6 @@
 struct machine;
 
 struct image_lock {
-	dev_t device;
-	ino_t inode;
 	int fd;
 	uint32_t holders; /* 0 for a free entry */
 };
@@ -26,15 +24,16 @@ struct vmm {
 	struct vmm_mmds *mmds;
 	int kernel_fd;
 	int initrd_fd;
+	void *initrd; /* boot->initrd_data */
 
 	struct vm_device devices[VMM_MAX_DEVICES];
 	uint32_t device_count;
 	struct image_lock locks[VMM_MAX_DEVICES + 1];
 
+	bool only_for_show; /* it holds a snapshot's configuration: its devices open nothing */
 	enum vmm_state state;
 	struct machine *machine;
 	int exit_event;
-	uint64_t created_ns;
 
 	/* What vmm_get_config returns. */
 	struct vmm_config view;
@@ -44,6 +43,12 @@ struct vmm {
 /* Each fails with a message that says that the call comes too late, or too early. */
 int vm_require_new(const struct vmm *vm, const char *what, struct vmm_error *error);
 int vm_require_started(const struct vmm *vm, struct vmm_error *error);
+
+/* Drops the kernel, the CPU template, the metadata service and the devices. */
+void vm_clear_config(struct vmm *vm);
+void vm_clear_serial(struct vmm *vm);
+
+extern const struct state_table machine_config_table, boot_config_table;
 
 /* The saved members of struct vmm_mmds. A restore hands them to vmm_set_mmds once the devices are set. */
 extern const struct state_table mmds_config_table;

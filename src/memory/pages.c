@@ -1,0 +1,157 @@
+#include "memory/pages.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include "base/file.h"
+
+#define CHUNK_PAGES 4096 /* asked about in one call */
+
+#define PAGEMAP_PRESENT BIT(63)
+#define PAGEMAP_SWAPPED BIT(62)
+
+static uint64_t page_count(const struct memory *memory)
+{
+	return memory->ram_size / PAGE_BYTES;
+}
+
+static void add_range(uint64_t *pages, uint64_t first, uint64_t end)
+{
+	for (uint64_t page = first; page < end; page++)
+		bitmap_set(pages, page);
+}
+
+static bool add_resident(const struct memory *memory, uint64_t *pages, uint64_t first, uint64_t count)
+{
+	uint8_t resident[CHUNK_PAGES];
+
+	if (mincore(memory->ram + first * PAGE_BYTES, count * PAGE_BYTES, resident) < 0)
+		return false;
+	for (uint64_t i = 0; i < count; i++)
+		if (resident[i] & 1)
+			bitmap_set(pages, first + i);
+	return true;
+}
+
+static bool add_mapped(const struct memory *memory, uint64_t *pages, uint64_t first, uint64_t count, int pagemap)
+{
+	uint64_t entries[CHUNK_PAGES];
+	uint64_t position = (uintptr_t)memory->ram / PAGE_BYTES + first;
+
+	if (fd_read_at(pagemap, entries, count * sizeof(*entries), position * sizeof(*entries)) < 0)
+		return false;
+	for (uint64_t i = 0; i < count; i++)
+		if (entries[i] & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED))
+			bitmap_set(pages, first + i);
+	return true;
+}
+
+/* mincore is quick and needs no /proc, which a jail lacks, but it takes a page in swap for an untouched one. Where
+ * neither way can tell, every page counts. */
+static void add_touched(const struct memory *memory, uint64_t *pages)
+{
+	struct sysinfo host;
+	bool may_swap = sysinfo(&host) < 0 || host.totalswap;
+	AUTO_CLOSE int pagemap = may_swap ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
+
+	for (uint64_t first = 0; first < page_count(memory); first += CHUNK_PAGES) {
+		uint64_t count = min_u64(CHUNK_PAGES, page_count(memory) - first);
+
+		if (!(may_swap ? add_mapped(memory, pages, first, count, pagemap)
+			       : add_resident(memory, pages, first, count)))
+			add_range(pages, first, first + count);
+	}
+}
+
+static bool add_file_data(const struct memory *memory, uint64_t *pages)
+{
+	uint64_t offset = 0, length;
+	int result;
+
+	for (; (result = file_next_data(memory->file, &offset, &length, memory->ram_size)) > 0; offset += length)
+		add_range(pages, offset / PAGE_BYTES, align_up(offset + length, PAGE_BYTES) / PAGE_BYTES);
+	return !result;
+}
+
+uint64_t *pages_used(const struct memory *memory)
+{
+	uint64_t *pages = calloc(1, memory_bitmap_bytes(memory));
+
+	if (!pages)
+		return NULL;
+	if (memory->backing == MEMORY_USERFAULT || (memory->backing == MEMORY_FILE && !add_file_data(memory, pages)))
+		add_range(pages, 0, page_count(memory));
+	else
+		add_touched(memory, pages);
+	return pages;
+}
+
+uint64_t *pages_changed(const struct memory *memory)
+{
+	uint64_t *pages = calloc(1, memory_bitmap_bytes(memory));
+
+	if (!pages)
+		return NULL;
+	for (size_t word = 0; word < memory_bitmap_bytes(memory) / sizeof(*pages); word++)
+		pages[word] = memory->dirty[word];
+	if (!memory->track_writes)
+		add_touched(memory, pages);
+	return pages;
+}
+
+void pages_mark_clean(struct memory *memory)
+{
+	for (size_t word = 0; word < memory_bitmap_bytes(memory) / sizeof(uint64_t); word++)
+		if (memory->dirty[word])
+			memory->dirty[word] = 0;
+}
+
+enum action { LEAVE, WRITE, PUNCH };
+
+static enum action action_for(const struct memory *memory, const uint64_t *pages, uint64_t page, enum pages_zeros zeros)
+{
+	const uint8_t *bytes = memory->ram + page * PAGE_BYTES;
+	bool is_zero;
+
+	if (!bitmap_test(pages, page))
+		return LEAVE;
+	/* Always read here first. A page that a dead fault handler owes us then stops a thread that signals can reach.
+	 */
+	is_zero = !*(const volatile uint8_t *)bytes && !memcmp(bytes, bytes + 1, PAGE_BYTES - 1);
+	if (!is_zero || zeros == PAGES_WRITE_ZEROS)
+		return WRITE;
+	return zeros == PAGES_PUNCH_ZEROS ? PUNCH : LEAVE;
+}
+
+static int act(const struct memory *memory, enum action action, uint64_t first, uint64_t end, int fd)
+{
+	uint64_t offset = first * PAGE_BYTES, length = (end - first) * PAGE_BYTES;
+
+	if (action == LEAVE)
+		return 0;
+	if (action == PUNCH && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length))
+		return 0;
+	return fd_write_at(fd, memory->ram + offset, length, offset);
+}
+
+int pages_write(const struct memory *memory, const uint64_t *pages, enum pages_zeros zeros, int fd)
+{
+	enum action running = LEAVE;
+	uint64_t first = 0;
+
+	for (uint64_t page = 0; page < page_count(memory); page += pages[page / 64] ? 1 : 64) {
+		enum action action = action_for(memory, pages, page, zeros);
+		int result;
+
+		if (action == running)
+			continue;
+		result = act(memory, running, first, page, fd);
+		if (result < 0)
+			return result;
+		running = action;
+		first = page;
+	}
+	return act(memory, running, first, page_count(memory), fd);
+}

@@ -1,0 +1,321 @@
+#include "vm/machine.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/virtio_mmio.h>
+#include <sched.h>
+
+#include "base/clock.h"
+#include "io/disk.h"
+
+#define SERIAL_PORT 0x3f8
+#define SERIAL_LINE 4
+#define I8042_PORT 0x60
+#define I8042_LINE 1
+
+#define FIRST_DEVICE_ADDRESS (BOOT_TIMER_ADDRESS + PAGE_BYTES)
+#define FIRST_DEVICE_LINE 5
+#define PIC_LINES 16
+
+#define BOOT_TIMER_SIGNAL 123
+
+/* Enough for a VM's own descriptors, and for those and a thousand vsock connections. */
+#define USUAL_DESCRIPTORS 256
+#define VSOCK_DESCRIPTORS 2048
+
+uint64_t machine_device_address(uint32_t index)
+{
+	return FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES;
+}
+
+/* Virtio drivers share a line without trouble: each looks at its own device's status. */
+uint32_t machine_device_line(const struct machine *machine, uint32_t index)
+{
+	return FIRST_DEVICE_LINE + (machine->pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index);
+}
+
+struct thread_hook machine_hook(const struct machine *machine)
+{
+	return (struct thread_hook){ machine->vm->options->thread_start, machine->vm->options->context };
+}
+
+static uint64_t boot_timer_read(UNUSED void *device, UNUSED uint64_t offset, UNUSED uint32_t size)
+{
+	return 0;
+}
+
+/* The line is Firecracker's, which benchmarks look for. */
+static void boot_timer_write(void *device, UNUSED uint64_t offset, UNUSED uint32_t size, uint64_t value)
+{
+	struct machine *machine = device;
+	uint64_t wall, cpu;
+
+	if (value != BOOT_TIMER_SIGNAL || atomic_exchange(&machine->boot_timed, true))
+		return;
+	wall = (clock_now() - machine->started_ns) / NS_PER_US;
+	cpu = (clock_read(CLOCK_PROCESS_CPUTIME_ID) - machine->started_cpu_ns) / NS_PER_US;
+	log_info(&machine->vm->log,
+		 "Guest-boot-time = %6" PRIu64 " us %" PRIu64 " ms, %6" PRIu64 " CPU us %" PRIu64 " CPU ms", wall,
+		 wall / 1000, cpu, cpu / 1000);
+}
+
+static int open_serial_file(const char *path, struct vmm_error *error)
+{
+	const int flags = O_CREAT | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+	int fd = open(path, O_WRONLY | flags, 0666);
+
+	if (fd < 0 && errno == ENXIO) /* a FIFO with no reader yet */
+		fd = open(path, O_RDWR | flags, 0666);
+	return fd < 0 ? error_field_errno(error, "serial_out_path", "cannot open \"%s\"", path) : fd;
+}
+
+static int add_serial(struct machine *machine, struct vmm_error *error)
+{
+	const struct vmm_serial unset = { .input_fd = -1, .output_fd = -1 };
+	const struct vmm_serial *config = machine->vm->serial ? machine->vm->serial : &unset;
+	struct serial_host host = { config->input_fd, config->output_fd, &machine->loop, &machine->vm->log,
+				    &machine->vcpus.stop_waiting };
+	int result;
+
+	if (config->serial_out_path) {
+		host.output_fd = open_serial_file(config->serial_out_path, error);
+		if (host.output_fd < 0)
+			return host.output_fd;
+		machine->serial_file = host.output_fd;
+	}
+	result = serial_init(&machine->serial, &host, error);
+	if (result < 0)
+		return result;
+	machine->has_serial = true;
+	serial_set_limit(&machine->serial, &config->rate_limiter);
+	bus_add(&machine->ports, serial_bus_range(&machine->serial, SERIAL_PORT));
+	return 0;
+}
+
+static int add_i8042(struct machine *machine, struct vmm_error *error)
+{
+	int result = i8042_init(&machine->i8042, machine_on_reset, error);
+
+	if (result < 0)
+		return result;
+	machine->has_i8042 = true;
+	bus_add(&machine->ports, i8042_bus_range(&machine->i8042, I8042_PORT));
+	return 0;
+}
+
+/* With one processor, spinning would only keep the guest from sending its next request. */
+static bool may_poll(const struct vmm_machine *config)
+{
+	cpu_set_t processors;
+
+	if (config->no_polling)
+		return false;
+	return sched_getaffinity(0, sizeof(processors), &processors) < 0 || CPU_COUNT(&processors) > 1;
+}
+
+static int add_virtio(struct machine *machine, struct vmm_error *error)
+{
+	struct vmm *vm = machine->vm;
+	const struct virtio_host host = { .memory = &machine->memory,
+					  .loop = &machine->loop,
+					  .disk_io = machine->disk_io,
+					  .log = &vm->log,
+					  .stop_waiting = &machine->vcpus.stop_waiting,
+					  .polling = may_poll(&vm->machine_config) };
+
+	for (uint32_t i = 0; i < vm->device_count; i++) {
+		struct vm_device *device = &vm->devices[i];
+		int result = device->kind->attach(vm, device, &host, error);
+
+		if (result < 0)
+			return result;
+		bus_add(&machine->mmio, virtio_bus_range(device->virtio, machine_device_address(i)));
+	}
+	return 0;
+}
+
+static int add_memory(struct machine *machine, struct vmm_error *error)
+{
+	const struct vmm_machine *config = &machine->vm->machine_config;
+	uint64_t size = min_u64(config->mem_size_mib, UINT64_MAX / MIB) * MIB;
+	int result = memory_create(&machine->memory, size, config->huge_pages, error);
+
+	machine->memory.track_writes = config->track_dirty_pages;
+	return error_blame(error, result, "mem_size_mib");
+}
+
+/* Once a process has threads, growing its descriptor table waits for an RCU grace period. */
+static void grow_descriptor_table(struct vmm *vm)
+{
+	int wanted = vm_device_find(vm, &vsock_kind, NULL) ? VSOCK_DESCRIPTORS : USUAL_DESCRIPTORS;
+	AUTO_CLOSE int last = -1;
+
+	for (; last < 0 && wanted >= USUAL_DESCRIPTORS; wanted /= 2)
+		last = fcntl(vm->exit_event, F_DUPFD_CLOEXEC, wanted - 1);
+}
+
+static void on_entering(struct vcpu_group *group)
+{
+	serial_resume(&CONTAINER_OF(group, struct machine, vcpus)->serial);
+}
+
+int machine_create(struct vmm *vm, struct vmm_error *error)
+{
+	struct machine *machine = calloc(1, sizeof(*machine));
+	int result;
+
+	if (!machine)
+		return error_no_memory(error);
+	vm->machine = machine;
+	machine->vm = vm;
+	machine->kvm = KVM_CLOSED;
+	machine->serial_file = -1;
+	machine->userfault = USERFAULT_NONE;
+	machine->userfault.lost = machine_on_memory_lost;
+	machine->vcpus = (struct vcpu_group){
+		.ports = &machine->ports, .mmio = &machine->mmio, .entering = on_entering, .ended = machine_on_vcpu_end
+	};
+	if (vm->machine_config.boot_timer) {
+		machine->started_ns = clock_now();
+		machine->started_cpu_ns = clock_read(CLOCK_PROCESS_CPUTIME_ID);
+		bus_add(&machine->mmio,
+			(struct bus_range){ BOOT_TIMER_ADDRESS, 1, machine, boot_timer_read, boot_timer_write });
+	}
+	grow_descriptor_table(vm);
+
+	result = loop_init(&machine->loop, error);
+	machine->has_loop = !result;
+	if (!result)
+		result = add_memory(machine, error);
+	if (!result)
+		result = disk_io_create(&machine->loop, &machine->disk_io, error);
+	if (!result)
+		result = add_serial(machine, error);
+	if (!result)
+		result = add_i8042(machine, error);
+	return result < 0 ? result : add_virtio(machine, error);
+}
+
+static int connect_kicks(struct machine *machine, struct vmm_error *error)
+{
+	const struct vmm *vm = machine->vm;
+	int result = 0;
+
+	for (uint32_t i = 0; i < vm->device_count && !result; i++)
+		result = kvm_add_kick(&machine->kvm, GPA(machine_device_address(i) + VIRTIO_MMIO_QUEUE_NOTIFY),
+				      vm->devices[i].virtio->kick.fd, error);
+	return result;
+}
+
+static int connect_lines(struct machine *machine, struct vmm_error *error)
+{
+	const struct vmm *vm = machine->vm;
+	int result = kvm_add_irq(&machine->kvm, SERIAL_LINE, machine->serial.irq, error);
+
+	if (!result)
+		result = kvm_add_irq(&machine->kvm, I8042_LINE, machine->i8042.irq, error);
+	for (uint32_t i = 0; i < vm->device_count && !result; i++)
+		result = kvm_add_irq(&machine->kvm, machine_device_line(machine, i), vm->devices[i].virtio->irq, error);
+	return result;
+}
+
+int machine_connect(struct machine *machine, struct vmm_error *error)
+{
+	struct kvm *kvm = &machine->kvm;
+	int result = kvm_open(kvm, error);
+
+	if (!result)
+		result = kvm_set_memory(kvm, &machine->memory, machine->memory.track_writes, error);
+	if (!result)
+		result = connect_kicks(machine, error);
+	if (!result)
+		result = kvm_create_irqchip(kvm, error);
+	if (!result)
+		result = connect_lines(machine, error);
+	return result < 0 ? result
+			  : vcpu_group_create(&machine->vcpus, kvm, machine->vm->machine_config.vcpu_count, error);
+}
+
+int machine_launch(struct machine *machine, struct vmm_error *error)
+{
+	struct thread_hook hook = machine_hook(machine);
+	int result = loop_start(&machine->loop, hook, error);
+
+	if (!result)
+		result = disk_io_start(machine->disk_io, hook, error);
+	if (!result)
+		result = vcpu_group_start(&machine->vcpus, hook, error);
+	return result < 0 ? result : thread_await(&machine->loop.thread, error);
+}
+
+static void quiesce_devices(void *argument)
+{
+	struct machine *machine = argument;
+	const struct vmm *vm = machine->vm;
+
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		virtio_pause(vm->devices[i].virtio);
+	disk_io_drain(machine->disk_io);
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		virtio_settle(vm->devices[i].virtio);
+	loop_set_paused(&machine->loop, true);
+}
+
+static void wake_devices(void *argument)
+{
+	struct machine *machine = argument;
+	const struct vmm *vm = machine->vm;
+
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		virtio_resume(vm->devices[i].virtio);
+	i8042_resume(&machine->i8042);
+	loop_set_paused(&machine->loop, false);
+}
+
+void machine_pause(struct machine *machine)
+{
+	vcpu_group_pause(&machine->vcpus);
+	loop_call(&machine->loop, quiesce_devices, machine);
+	machine->vm->state = VMM_PAUSED;
+}
+
+void machine_resume(struct machine *machine)
+{
+	if (machine->vm->state == VMM_PAUSED)
+		loop_call(&machine->loop, wake_devices, machine);
+	machine->next_snapshot = (struct snapshot_id){ 0 };
+	machine->vm->state = VMM_RUNNING;
+	vcpu_group_resume(&machine->vcpus);
+}
+
+void machine_destroy(struct vmm *vm)
+{
+	struct machine *machine = vm->machine;
+
+	if (!machine)
+		return;
+	vcpu_group_destroy(&machine->vcpus, &machine->kvm);
+	if (vm->state == VMM_RUNNING)
+		loop_call(&machine->loop, quiesce_devices, machine);
+	loop_stop(&machine->loop);
+
+	for (uint32_t i = 0; i < vm->device_count; i++) {
+		if (vm->devices[i].virtio)
+			vm->devices[i].virtio->ops->destroy(vm->devices[i].virtio);
+		vm->devices[i].virtio = NULL;
+	}
+	if (machine->has_serial)
+		serial_destroy(&machine->serial);
+	if (machine->has_i8042)
+		i8042_destroy(&machine->i8042);
+	fd_close(&machine->serial_file);
+	disk_io_destroy(machine->disk_io);
+	if (machine->has_loop)
+		loop_destroy(&machine->loop);
+	userfault_close(&machine->userfault);
+	memory_destroy(&machine->memory);
+	kvm_close(&machine->kvm);
+	free(machine);
+	vm->machine = NULL;
+	vm->state = VMM_NOT_STARTED;
+}

@@ -1,0 +1,176 @@
+/* Taking a snapshot. Both files are complete and on the disk before either takes the place of an older one. */
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/sized.h"
+#include "kvm/cpuid.h"
+#include "memory/pages.h"
+#include "vm/attach_drive.h"
+#include "vm/machine.h"
+#include "vm/snapshot_file.h"
+
+struct snapshot {
+	struct machine *machine;
+	struct state_writer writer;
+	struct file_range images[VMM_MAX_DEVICES];
+	size_t image_count;
+	struct file_draft state;
+	struct file_draft memory;
+};
+
+static void save_summary(struct snapshot *snapshot, bool diff)
+{
+	const struct machine *machine = snapshot->machine;
+	const struct vcpu *first = machine->vcpus.vcpus;
+	char vendor[CPUID_VENDOR_BYTES];
+	const struct snapshot_summary summary = {
+		.id = machine->next_snapshot,
+		.written_by = vmm_version(),
+		.cpu_vendor = vendor,
+		.created = clock_read(CLOCK_REALTIME) / NS_PER_S,
+		.tsc_khz = kvm_state_tsc_khz(&first->kvm),
+		.panic_flag = machine->panic_flag,
+		.pic_only = machine->pic_only,
+		.diff = diff,
+	};
+
+	cpuid_vendor(&first->cpuid, vendor);
+	state_save(&snapshot->writer, "snapshot", &snapshot_summary_table, &summary);
+}
+
+/* The guest believes that its completed writes are on its disks, so they have to last as long as the snapshot. */
+static int save_image(struct snapshot *snapshot, const struct vm_device *device, struct vmm_error *error)
+{
+	const struct vmm_drive *config = device->config;
+	struct file_range image = vm_drive_image(device);
+
+	if (config->ephemeral) {
+		snapshot->images[snapshot->image_count++] = image;
+		state_save(&snapshot->writer, "image", &snapshot_image_table, &image.length);
+	} else if (!config->is_read_only && fdatasync(image.fd) < 0) {
+		return error_errno(error, "cannot flush the drive \"%s\"", device->id);
+	}
+	return 0;
+}
+
+static int save_device(struct snapshot *snapshot, const struct vm_device *device, struct vmm_error *error)
+{
+	size_t section = state_begin(&snapshot->writer, device->kind->name);
+	int result = device->kind == &drive_kind ? save_image(snapshot, device, error) : 0;
+
+	state_save(&snapshot->writer, "config", device->kind->config_table, device->config);
+	virtio_save(device->virtio, &snapshot->writer);
+	state_end(&snapshot->writer, section);
+	return result;
+}
+
+static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *error)
+{
+	struct machine *machine = snapshot->machine;
+	struct state_writer *writer = &snapshot->writer;
+	const struct vmm *vm = machine->vm;
+	int result = 0;
+
+	save_summary(snapshot, diff);
+	state_save(writer, "machine", &machine_config_table, &vm->machine_config);
+	state_save(writer, "boot", &boot_config_table, vm->boot);
+	if (vm->mmds)
+		state_save(writer, "mmds", &mmds_config_table, vm->mmds);
+	for (uint32_t i = 0; i < vm->device_count && !result; i++)
+		result = save_device(snapshot, &vm->devices[i], error);
+	serial_save(&machine->serial, writer);
+	state_save(writer, "i8042", &i8042_table, &machine->i8042);
+	if (!result)
+		result = kvm_state_save(&machine->kvm, &machine->vcpus, &machine->msrs, writer, error);
+	return !result && writer->failed ? error_no_memory(error) : result;
+}
+
+static int open_files(struct snapshot *snapshot, const struct vmm_snapshot_create *request, struct vmm_error *error)
+{
+	int result = file_draft_open(&snapshot->state, request->snapshot_path, error);
+
+	if (result < 0)
+		return error_blame(error, result, "snapshot_path");
+	result = file_draft_open(&snapshot->memory, request->mem_file_path, error);
+	if (!result && file_drafts_collide(&snapshot->state, &snapshot->memory))
+		result = error_set(error, EINVAL, "the state and the memory need different files");
+	return error_blame(error, result, "mem_file_path");
+}
+
+static int write_memory(struct snapshot *snapshot, bool diff, struct vmm_error *error)
+{
+	struct machine *machine = snapshot->machine;
+	struct snapshot_id since = diff ? machine->last_snapshot : (struct snapshot_id){ 0 };
+	int result = machine->memory.track_writes ? kvm_collect_dirty(&machine->kvm, &machine->memory, error) : 0;
+
+	if (result < 0)
+		return result;
+	result = snapshot_memory_write(&machine->memory, &snapshot->memory, machine->next_snapshot, since, error);
+	if (!result)
+		result = file_draft_sync(&snapshot->memory, error);
+	return error_blame(error, result, "mem_file_path");
+}
+
+static int write_state(struct snapshot *snapshot, struct vmm_error *error)
+{
+	struct state_reader records = { snapshot->writer.bytes, snapshot->writer.length };
+	int result = snapshot_file_write(&snapshot->state, records, snapshot->images, snapshot->image_count, error);
+
+	if (!result)
+		result = file_draft_sync(&snapshot->state, error);
+	return error_blame(error, result, "snapshot_path");
+}
+
+static int take(struct snapshot *snapshot, const struct vmm_snapshot_create *request, struct vmm_error *error)
+{
+	int result = open_files(snapshot, request, error);
+
+	if (!result)
+		result = save_state(snapshot, request->diff, error);
+	if (!result)
+		result = write_memory(snapshot, request->diff, error);
+	if (!result)
+		result = write_state(snapshot, error);
+	if (!result)
+		result = file_draft_commit(&snapshot->memory, error);
+	return result < 0 ? result : file_draft_commit(&snapshot->state, error);
+}
+
+/* Memory that cannot have changed keeps its id, so that a merged diff and a full snapshot of one moment are equal. */
+static int choose_id(struct machine *machine, struct vmm_error *error)
+{
+	struct snapshot_id *id = &machine->next_snapshot;
+
+	if (snapshot_id_is_none(*id) && getrandom(id->bytes, sizeof(id->bytes), 0) < 0)
+		return error_errno(error, "cannot make up the snapshot's id");
+	return 0;
+}
+
+int vmm_snapshot_create(struct vmm *vm, const struct vmm_snapshot_create *request, struct vmm_error *error)
+{
+	struct snapshot snapshot = { .machine = vm->machine, .state = FILE_DRAFT_NONE, .memory = FILE_DRAFT_NONE };
+	struct vmm_snapshot_create checked;
+	int result = sized_copy(&checked, sizeof(checked), request, "vmm_snapshot_create", error);
+
+	if (!result)
+		result = vm_require_started(vm, error);
+	if (result < 0)
+		return result;
+	if (vm->state != VMM_PAUSED)
+		return error_set(error, EBUSY, "pause the VM before taking a snapshot");
+	if (vm->machine->ending)
+		return error_set(error, ESRCH, "the guest has ended");
+
+	result = choose_id(vm->machine, error);
+	if (!result)
+		result = take(&snapshot, &checked, error);
+	if (!result) {
+		vm->machine->last_snapshot = vm->machine->next_snapshot;
+		pages_mark_clean(&vm->machine->memory);
+	}
+	file_draft_close(&snapshot.state);
+	file_draft_close(&snapshot.memory);
+	free(snapshot.writer.bytes);
+	return result;
+}

@@ -1,0 +1,367 @@
+/*
+ * Restoring and inspecting. The saved configuration goes through the setters that a user's would, so a hostile file
+ * meets the same checks. It does name host files, which the restore opens: whoever loads it must trust it that far.
+ */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "boot/boot.h"
+#include "devices/block.h"
+#include "vm/attach_drive.h"
+#include "vm/machine.h"
+#include "vm/snapshot_file.h"
+
+struct restore {
+	struct vmm *vm;
+	struct vmm_snapshot_load request;
+	struct snapshot_file file;
+	struct snapshot_summary summary;
+};
+
+static bool same_id(const char *a, const char *b)
+{
+	return a && b && !strcmp(a, b);
+}
+
+static int add_drive(struct restore *restore, struct vmm_drive *config, struct state_reader section,
+		     struct vmm_error *error)
+{
+	const struct vmm_drive_override *const *overrides = restore->request.drive_overrides;
+	bool saved = config->ephemeral;
+	struct file_range contents;
+	uint64_t size;
+	int result = saved ? state_load(section, "image", &snapshot_image_table, &size, error) : 0;
+
+	if (!result && saved && !snapshot_file_next_image(&restore->file, size, &contents))
+		result = error_set(error, EBADMSG, "the state file lacks an ephemeral drive's contents");
+	config->fd = -1;
+	for (; !result && overrides && *overrides; overrides++) {
+		struct vmm_drive_override override;
+
+		result = sized_copy(&override, sizeof(override), *overrides, "vmm_drive_override", error);
+		if (result < 0 || !same_id(override.drive_id, config->drive_id))
+			continue;
+		if (override.path_on_host) {
+			config->path_on_host = override.path_on_host;
+			saved = false;
+		}
+		config->ephemeral |= override.ephemeral;
+		config->shared |= override.shared;
+		config->direct &= !override.ephemeral;
+	}
+	if (result < 0)
+		return result;
+	if (saved && !restore->vm->only_for_show)
+		return vm_drive_add_saved(restore->vm, config, contents, restore->request.snapshot_path, error);
+	return vm_device_add(restore->vm, &drive_kind, config, NULL, error);
+}
+
+static int override_net(const struct restore *restore, struct vmm_net *config, struct vmm_error *error)
+{
+	config->fd = -1;
+	for (const struct vmm_net *const *given = restore->request.network_overrides; given && *given; given++) {
+		struct vmm_net override;
+		int result = sized_copy(&override, sizeof(override), *given, "vmm_net", error);
+
+		if (result < 0)
+			return result;
+		if (!same_id(override.iface_id, config->iface_id))
+			continue;
+		config->backend = override.backend;
+		config->host_dev_name = override.host_dev_name;
+		config->fd = override.fd;
+		config->filter = override.filter;
+		config->filter_context = override.filter_context;
+	}
+	return 0;
+}
+
+static int add_device(struct restore *restore, const struct device_kind *kind, struct state_reader section,
+		      struct vmm_error *error)
+{
+	AUTO_FREE void *config = calloc(1, kind->config_size);
+	int result = config ? state_load(section, "config", kind->config_table, config, error) : error_no_memory(error);
+
+	if (result < 0)
+		return result;
+	memcpy(config, &kind->config_size, sizeof(kind->config_size));
+	if (kind == &drive_kind)
+		return add_drive(restore, config, section, error);
+	if (kind == &net_kind)
+		result = override_net(restore, config, error);
+	if (kind == &vsock_kind && restore->request.vsock_override)
+		((struct vmm_vsock *)config)->uds_path = restore->request.vsock_override;
+	return result < 0 ? result : vm_device_add(restore->vm, kind, config, NULL, error);
+}
+
+static int add_devices(struct restore *restore, struct vmm_error *error)
+{
+	struct state_reader section;
+
+	for (const struct device_kind *const *kind = device_kinds; *kind; kind++) {
+		for (uint32_t i = 0; state_find(restore->file.records, (*kind)->name, i, &section); i++) {
+			uint32_t before = restore->vm->device_count;
+			int result = add_device(restore, *kind, section, error);
+
+			if (!result && restore->vm->device_count == before)
+				result = error_set(error, EBADMSG, "it is there twice");
+			if (result < 0)
+				return error_prefix(error, error_blame(error, result, NULL), "the snapshot's %s",
+						    (*kind)->name);
+		}
+	}
+	return 0;
+}
+
+/* An override that names nothing is a mistake that could leave two clones on one disk or tap. */
+static int check_overrides(const struct restore *restore, struct vmm_error *error)
+{
+	const struct vmm_snapshot_load *request = &restore->request;
+
+	for (const struct vmm_drive_override *const *drive = request->drive_overrides; drive && *drive; drive++)
+		if (!vm_device_find(restore->vm, &drive_kind, (*drive)->drive_id))
+			return error_field(error, "drive_overrides", ENOENT, "the snapshot has no drive \"%s\"",
+					   (*drive)->drive_id ? (*drive)->drive_id : "");
+	for (const struct vmm_net *const *net = request->network_overrides; net && *net; net++)
+		if (!vm_device_find(restore->vm, &net_kind, (*net)->iface_id))
+			return error_field(error, "network_overrides", ENOENT, "the snapshot has no interface \"%s\"",
+					   (*net)->iface_id ? (*net)->iface_id : "");
+	if (request->vsock_override && !vm_device_find(restore->vm, &vsock_kind, NULL))
+		return error_field(error, "vsock_override", ENOENT, "the snapshot has no vsock device");
+	return 0;
+}
+
+static int set_machine(struct restore *restore, struct vmm_error *error)
+{
+	const struct vmm_snapshot_load *request = &restore->request;
+	struct vmm *vm = restore->vm;
+	struct vmm_machine config = { .size = sizeof(config) };
+	int result = state_load(restore->file.records, "machine", &machine_config_table, &config, error);
+
+	if (result < 0)
+		return result;
+	if (request->huge_pages)
+		config.huge_pages = *request->huge_pages;
+	if (!vm->only_for_show) {
+		config.track_dirty_pages = request->track_dirty_pages;
+		config.no_polling |= vm->machine_config.no_polling;
+	}
+	return error_blame(error, vmm_set_machine(vm, &config, error), NULL);
+}
+
+/* The kernel is in the guest's memory, so its files are only named. */
+static int set_boot(struct restore *restore, struct vmm_error *error)
+{
+	struct vmm_boot boot = { .size = sizeof(boot) };
+	int result = state_load(restore->file.records, "boot", &boot_config_table, &boot, error);
+
+	if (result < 0)
+		return result;
+	if (!boot.kernel_image_path)
+		return error_set(error, EBADMSG, "the snapshot names no kernel");
+	restore->vm->boot = state_clone(&boot_config_table, &boot, sizeof(boot));
+	return restore->vm->boot ? 0 : error_no_memory(error);
+}
+
+static int set_mmds(struct restore *restore, struct vmm_error *error)
+{
+	struct vmm_mmds mmds = { .size = sizeof(mmds) };
+	struct state_reader section;
+	int result;
+
+	if (!state_find(restore->file.records, "mmds", 0, &section))
+		return 0;
+	result = state_load(restore->file.records, "mmds", &mmds_config_table, &mmds, error);
+	return result < 0 ? result : error_blame(error, vmm_set_mmds(restore->vm, &mmds, error), NULL);
+}
+
+static int configure(struct restore *restore, struct vmm_error *error)
+{
+	int result = snapshot_file_open(&restore->file, restore->request.snapshot_path, error);
+
+	if (!result)
+		result = state_load(restore->file.records, "snapshot", &snapshot_summary_table, &restore->summary,
+				    error);
+	if (result < 0)
+		return error_blame(error, result, "snapshot_path");
+	result = set_machine(restore, error);
+	if (!result)
+		result = set_boot(restore, error);
+	if (!result)
+		result = add_devices(restore, error);
+	if (!result)
+		result = set_mmds(restore, error);
+	return result < 0 ? result : check_overrides(restore, error);
+}
+
+static int map_file(struct machine *machine, const char *path, struct snapshot_mark *mark, struct vmm_error *error)
+{
+	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, error);
+	uint64_t size = 0;
+
+	if (fd < 0)
+		return fd;
+	if (fd_size(fd, &size) < 0 || size != machine->memory.ram_size)
+		return error_set(error, EBADMSG,
+				 "the memory file \"%s\" is truncated or not this snapshot's: it has %" PRIu64
+				 " bytes, not %" PRIu64,
+				 path, size, machine->memory.ram_size);
+	*mark = snapshot_mark_read(fd);
+	return memory_map_file(&machine->memory, fd, error);
+}
+
+static int connect_handler(struct machine *machine, const char *path, struct snapshot_mark *mark,
+			   struct vmm_error *error)
+{
+	int result = userfault_open(&machine->userfault, &machine->memory, path, machine_hook(machine), error);
+
+	if (result < 0)
+		return result;
+	return memory_read(&machine->memory, BOOT_MARK_PAGE, mark, sizeof(*mark)) ? 0 : -EFAULT;
+}
+
+static int load_memory(const struct restore *restore, struct machine *machine, struct vmm_error *error)
+{
+	const char *path = restore->request.backend_path;
+	struct snapshot_mark mark = { 0 };
+	int result;
+
+	if (!path)
+		return error_set(error, EINVAL, "the path of the memory is needed");
+	if (restore->request.backend_type == VMM_MEM_FILE)
+		result = map_file(machine, path, &mark, error);
+	else
+		result = connect_handler(machine, path, &mark, error);
+	if (result < 0)
+		return result;
+	result = snapshot_mark_check(&mark, restore->summary.id, error);
+	if (result < 0 && userfault_commit(&machine->userfault, error) < 0)
+		return -EPIPE;
+	if (!result && !snapshot_id_is_none(mark.since))
+		log_warn(&machine->vm->log,
+			 "\"%s\" is marked as a diff; unless another tool merged it, the guest will fail", path);
+	return result;
+}
+
+static int load_devices(const struct restore *restore, struct machine *machine, struct vmm_error *error)
+{
+	struct state_reader records = restore->file.records;
+	const struct vmm *vm = restore->vm;
+	int result = serial_load(&machine->serial, records, error);
+
+	if (!result)
+		result = state_load(records, "i8042", &i8042_table, &machine->i8042, error);
+	for (uint32_t i = 0, nth = 0; i < vm->device_count && !result; i++) {
+		const struct vm_device *device = &vm->devices[i];
+		struct state_reader section = { 0 };
+
+		nth = i && device->kind == device[-1].kind ? nth + 1 : 0;
+		state_find(records, device->kind->name, nth, &section);
+		result = virtio_load(device->virtio, section, error);
+		if (!result && device->kind == &drive_kind)
+			block_announce_size(device->virtio);
+	}
+	return result;
+}
+
+static int build(const struct restore *restore, struct vmm_error *error)
+{
+	struct vmm *vm = restore->vm;
+	struct machine *machine;
+	int result;
+
+	if (vm->machine_config.huge_pages == VMM_HUGE_PAGES_2M && restore->request.backend_type == VMM_MEM_FILE)
+		return error_field(error, "huge_pages", EINVAL,
+				   "a file cannot be mapped with 2M huge pages; use the Uffd backend, or other pages");
+	result = machine_create(vm, error);
+	if (result < 0)
+		return result;
+	machine = vm->machine;
+	machine->pic_only = restore->summary.pic_only;
+	machine->panic_flag = restore->summary.panic_flag;
+	machine->last_snapshot = restore->summary.id;
+	loop_set_paused(&machine->loop, true);
+
+	result = load_memory(restore, machine, error);
+	if (!result)
+		result = load_devices(restore, machine, error);
+	if (!result)
+		result = machine_connect(machine, error);
+	if (!result)
+		result = kvm_state_load(&machine->kvm, &machine->vcpus, restore->file.records,
+					restore->request.clock_realtime, &machine->msrs, error);
+	if (!result)
+		result = machine_launch(machine, error);
+	return result < 0 ? result : userfault_commit(&machine->userfault, error);
+}
+
+static int check_request(const struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+{
+	if (vm->state != VMM_NOT_STARTED)
+		return error_set(error, EBUSY, "a snapshot can only be loaded before the VM starts");
+	if (vm->boot || vm->cpu || vm->device_count)
+		return error_set(error, EBUSY,
+				 "a snapshot cannot be loaded once a kernel, a CPU template or a device is set");
+	if ((uint32_t)request->backend_type > VMM_MEM_UFFD)
+		return error_field(error, "backend_type", EINVAL, "unknown value");
+	return 0;
+}
+
+int vmm_snapshot_load(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+{
+	const struct vmm_machine before = vm->machine_config;
+	struct restore restore = { .vm = vm };
+	int result = sized_copy(&restore.request, sizeof(restore.request), request, "vmm_snapshot_load", error);
+
+	if (!result)
+		result = check_request(vm, &restore.request, error);
+	if (result < 0)
+		return result;
+	result = configure(&restore, error);
+	if (!result)
+		result = build(&restore, error);
+	snapshot_file_close(&restore.file);
+	if (result < 0) {
+		machine_destroy(vm);
+		vm_clear_config(vm);
+		vm->machine_config = before;
+		return result;
+	}
+	vm->state = VMM_PAUSED;
+	if (restore.request.resume_vm)
+		machine_resume(vm->machine);
+	kvm_defer_teardown(&vm->machine->kvm);
+	return 0;
+}
+
+int vmm_snapshot_inspect(const char *snapshot_path, void (*visit)(void *context, const struct vmm_snapshot_info *info),
+			 void *context, struct vmm_error *error)
+{
+	struct restore restore = { .request.snapshot_path = snapshot_path };
+	const struct snapshot_summary *summary = &restore.summary;
+	char id[SNAPSHOT_ID_TEXT_BYTES];
+	int result = vmm_create(NULL, &restore.vm, error);
+
+	if (result < 0)
+		return result;
+	restore.vm->only_for_show = true;
+	result = configure(&restore, error);
+	if (!result) {
+		for (size_t i = 0; i < sizeof(summary->id.bytes); i++)
+			snprintf(id + 2 * i, sizeof(id) - 2 * i, "%02x", summary->id.bytes[i]);
+		visit(context, &(struct vmm_snapshot_info){ .config = vmm_get_config(restore.vm),
+							    .written_by = summary->written_by,
+							    .id = id,
+							    .cpu_vendor = summary->cpu_vendor,
+							    .created = summary->created,
+							    .version = restore.file.version,
+							    .tsc_khz = summary->tsc_khz,
+							    .diff = summary->diff });
+	}
+	snapshot_file_close(&restore.file);
+	vmm_destroy(restore.vm);
+	return result;
+}

@@ -1,0 +1,147 @@
+/* Booting a kernel. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "boot/boot.h"
+#include "boot/cmdline.h"
+#include "vm/machine.h"
+
+#define DEFAULT_BOOT_ARGS "console=ttyS0 quiet reboot=k nomodule i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce"
+
+/* Whether the user's own reboot= makes an ordinary reset a warm one. Its items are told by their first letters. */
+static bool reboots_warm(const struct cmdline *line)
+{
+	bool warm = false;
+
+	for (const char *item = cmdline_find(line, "reboot"); item; item += *item == ',') {
+		if (*item && strchr("wchsg", *item))
+			warm = *item == 'w';
+		item += strcspn(item, ", ");
+		if (*item != ',')
+			break;
+	}
+	return warm;
+}
+
+/* A panic is to reset the machine, and to leave another flag than a reboot does. */
+static int add_panic_arguments(struct machine *machine, struct cmdline *line, struct vmm_error *error)
+{
+	bool warm = reboots_warm(line);
+	int result = cmdline_add(line, error, "reboot=panic_%s", warm ? "cold" : "warm");
+
+	machine->panic_flag = warm ? RESET_FLAG_COLD : RESET_FLAG_WARM;
+	if (!result && !cmdline_find(line, "panic"))
+		result = cmdline_add(line, error, "panic=-1");
+	return result;
+}
+
+static int add_root_arguments(const struct vmm_config *config, struct cmdline *line, struct vmm_error *error)
+{
+	const struct vmm_drive *drive = config->drives[0];
+
+	if (drive && drive->is_root_device)
+		return cmdline_add(line, error, "root=%s%s %s", drive->partuuid ? "PARTUUID=" : "/dev/vda",
+				   drive->partuuid ? drive->partuuid : "", drive->is_read_only ? "ro" : "rw");
+	for (uint32_t i = 0; config->pmems[i]; i++)
+		if (config->pmems[i]->root_device)
+			return cmdline_add(line, error, "root=/dev/pmem%u %s", i,
+					   config->pmems[i]->read_only ? "ro" : "rw");
+	return 0;
+}
+
+static int compose_command_line(struct machine *machine, struct cmdline *line, struct vmm_error *error)
+{
+	struct vmm *vm = machine->vm;
+	int result = cmdline_init(line, vm->boot->boot_args ? vm->boot->boot_args : DEFAULT_BOOT_ARGS, error);
+
+	if (result < 0)
+		return result;
+	machine->pic_only = cmdline_find(line, "noapic") || cmdline_find(line, "nolapic");
+	result = add_panic_arguments(machine, line, error);
+	if (!result)
+		result = cmdline_add(line, error, "pci=off");
+	if (!result)
+		result = add_root_arguments(vmm_get_config(vm), line, error);
+	for (uint32_t i = 0; i < vm->device_count && !result; i++)
+		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u", machine_device_address(i),
+				     machine_device_line(machine, i));
+	return result;
+}
+
+static int load_kernel(struct machine *machine, struct boot_result *loaded, struct vmm_error *error)
+{
+	const struct vmm *vm = machine->vm;
+	const uint16_t flag = RESET_FLAG_UNTOUCHED;
+	struct cmdline line;
+	const struct boot_request request = { .kernel_fd = vm->kernel_fd,
+					      .initrd_fd = vm->initrd_fd,
+					      .initrd_data = vm->boot->initrd_data,
+					      .initrd_size = vm->boot->initrd_size,
+					      .command_line = line.text,
+					      .vcpu_count = vm->machine_config.vcpu_count };
+	int result = compose_command_line(machine, &line, error);
+
+	if (result < 0)
+		return result;
+	result = boot_load(&machine->memory, &request, loaded, error);
+	if (result < 0)
+		return error_prefix(error, result, "cannot boot \"%s\"", vm->boot->kernel_image_path);
+	return memory_write(&machine->memory, BOOT_RESET_FLAG, &flag, sizeof(flag)) ? 0 : -EFAULT;
+}
+
+static int set_up_vcpus(struct machine *machine, const struct cpu_entry *entry, struct vmm_error *error)
+{
+	struct vcpu *vcpus = machine->vcpus.vcpus;
+	struct cpu_model model;
+	int result = cpu_model_init(&model, &machine->kvm, &machine->vm->machine_config, machine->vm->cpu, error);
+
+	for (uint32_t i = 0; i < machine->vcpus.count && !result; i++)
+		result = cpu_configure(&model, &vcpus[i].kvm, &vcpus[i].cpuid, error);
+	if (result < 0)
+		return result;
+	for (size_t i = 0; model.modifiers && i < model.modifiers->msr_modifier_count; i++)
+		msr_list_add(&machine->msrs, (uint32_t)model.modifiers->msr_modifiers[i].addr);
+	return cpu_enter(&vcpus[0].kvm, entry, error);
+}
+
+static int boot(struct machine *machine, struct vmm_error *error)
+{
+	struct boot_result loaded;
+	int result = load_kernel(machine, &loaded, error);
+
+	if (!result)
+		result = machine_connect(machine, error);
+	if (result < 0)
+		return result;
+	if (loaded.is_linux && !kvm_has_hardware())
+		return error_set(
+			error, ENOTSUP,
+			"Linux cannot boot on this host: its KVM works in software, without VT-x or AMD-V. Use a "
+			"machine that has one, or turn on nested virtualization; see `vmm doctor`");
+	result = set_up_vcpus(machine, &loaded.entry, error);
+	return result < 0 ? result : machine_launch(machine, error);
+}
+
+int vmm_start(struct vmm *vm, struct vmm_error *error)
+{
+	int result;
+
+	if (vm->state != VMM_NOT_STARTED)
+		return error_set(error, EBUSY, "the VM has been started already");
+	if (!vm->boot)
+		return error_set(error, EINVAL, "the VM has no kernel; set its boot source first");
+	result = machine_create(vm, error);
+	if (!result)
+		result = boot(vm->machine, error);
+	if (result < 0) {
+		machine_destroy(vm);
+		return result;
+	}
+	machine_resume(vm->machine);
+
+	/* The guest is not waiting for any of this. */
+	kvm_defer_teardown(&vm->machine->kvm);
+	fd_close(&vm->kernel_fd);
+	fd_close(&vm->initrd_fd);
+	return 0;
+}

@@ -1,0 +1,119 @@
+/* The handle's own life, and the view of its configuration. */
+#include "vm/vm.h"
+
+#include <unistd.h>
+
+#include "base/sized.h"
+#include "vm/machine.h"
+
+#define DEFAULT_MEMORY_MIB 128
+
+static const struct state_field option_fields[] = {
+	{ STATE_STRING("scratch_dir", struct vmm_options, scratch_dir) },
+	{ 0 },
+};
+static const struct state_table option_table = { option_fields, NULL };
+
+const char *vmm_version(void)
+{
+	return VMM_VERSION;
+}
+
+int vmm_create(const struct vmm_options *options, struct vmm **vm, struct vmm_error *error)
+{
+	struct vmm_options checked = { .size = sizeof(checked) };
+	int result = options ? sized_copy(&checked, sizeof(checked), options, "vmm_options", error) : 0;
+	struct vmm *made;
+
+	if (result < 0)
+		return result;
+	made = malloc(sizeof(*made));
+	if (!made)
+		return error_no_memory(error);
+	*made = (struct vmm){
+		.options = state_clone(&option_table, &checked, sizeof(checked)),
+		.log = { checked.log, checked.context },
+		.machine_config = { .size = sizeof(struct vmm_machine),
+				    .mem_size_mib = DEFAULT_MEMORY_MIB,
+				    .vcpu_count = 1 },
+		.kernel_fd = -1,
+		.initrd_fd = -1,
+		.exit_event = fd_event(error),
+	};
+	result = made->options ? made->exit_event : error_no_memory(error);
+	if (result < 0) {
+		vmm_destroy(made);
+		return result;
+	}
+	*vm = made;
+	return 0;
+}
+
+void vmm_destroy(struct vmm *vm)
+{
+	if (!vm)
+		return;
+	if (vm->machine && userfault_is_lost(&vm->machine->userfault)) {
+		/* Threads may be stuck on a page, so nothing that they could touch again may be freed. */
+		const struct vmm_vsock *vsock = vmm_get_config(vm)->vsock;
+
+		if (vsock && vsock->uds_path)
+			unlink(vsock->uds_path);
+		return;
+	}
+	machine_destroy(vm);
+	vm_clear_config(vm);
+	vm_clear_serial(vm);
+	fd_close(&vm->exit_event);
+	free(vm->options);
+	free(vm);
+}
+
+int vm_require_new(const struct vmm *vm, const char *what, struct vmm_error *error)
+{
+	if (vm->state != VMM_NOT_STARTED)
+		return error_set(error, EBUSY, "%s can only be set before the VM starts", what);
+	return 0;
+}
+
+int vm_require_started(const struct vmm *vm, struct vmm_error *error)
+{
+	return vm->state == VMM_NOT_STARTED ? error_set(error, EINVAL, "the VM has not been started") : 0;
+}
+
+static const void *only_config(struct vmm *vm, const struct device_kind *kind)
+{
+	const struct vm_device *device = vm_device_find(vm, kind, NULL);
+
+	return device ? device->config : NULL;
+}
+
+static const void *list_configs(const struct vmm *vm, const struct device_kind *kind, const void **list)
+{
+	size_t count = 0;
+
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		if (vm->devices[i].kind == kind)
+			list[count++] = vm->devices[i].config;
+	list[count] = NULL;
+	return (const void *)list;
+}
+
+const struct vmm_config *vmm_get_config(struct vmm *vm)
+{
+	vm->view = (struct vmm_config){
+		.state = vm->state,
+		.machine = &vm->machine_config,
+		.cpu = vm->cpu,
+		.boot = vm->boot,
+		.serial = vm->serial,
+		.drives = list_configs(vm, &drive_kind, vm->view_lists[0]),
+		.nets = list_configs(vm, &net_kind, vm->view_lists[1]),
+		.pmems = list_configs(vm, &pmem_kind, vm->view_lists[2]),
+		.vsock = only_config(vm, &vsock_kind),
+		.entropy = only_config(vm, &entropy_kind),
+		.balloon = only_config(vm, &balloon_kind),
+		.mmds = vm->mmds,
+	};
+	return &vm->view;
+}
