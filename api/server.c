@@ -1,6 +1,5 @@
 #include "api/server.h"
 
-#include <microhttpd.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -153,9 +152,10 @@ int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUN
 			MHD_USE_EPOLL | MHD_USE_SUPPRESS_DATE_NO_CLOCK, 0, NULL, NULL, on_request, server,
 			MHD_OPTION_LISTEN_SOCKET, server->listener, MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS,
 			MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
-			NULL, MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL, MHD_OPTION_END);
+			NULL, MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL, MHD_OPTION_NOTIFY_CONNECTION,
+			http_note_client, &server->clients, MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the API's server");
-	MHD_run(server->daemon);
+	http_run(server->daemon, &server->clients);
 	return 0;
 }

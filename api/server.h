@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include "api/api.h"
+#include "api/http.h"
 
 #define SERVER_POLL_COUNT 2
 
@@ -15,6 +16,7 @@ struct server {
 	int refused;  /* -1 */
 
 	struct MHD_Daemon *daemon; /* made for the first client, so that a start does not wait for it */
+	struct http_clients clients;
 };
 
 /* Fills in what to wait for. Returns whether there is work already, so that poll must not wait. */
