@@ -12,6 +12,7 @@
 #define SECTOR_BYTES 512
 #define MAX_RANGE_SECTORS (GIB / SECTOR_BYTES) /* of one discard or write-zeroes */
 #define TURN_BYTES (4 * MIB)                   /* copied in one turn, if all of it is cached */
+#define FLIGHT_BYTES (256 * MIB)               /* no request starts beyond this, which bounds the wait for a pause */
 
 /* A chain is in flight once at most, so there is always a request to take the next one into. */
 #define MAX_REQUESTS (VIRTQ_MAX_SIZE + 1)
@@ -45,7 +46,7 @@ struct block_request {
 	struct block_image *image;
 	struct block_request *next_free;
 	uint32_t type;
-	uint32_t bytes;
+	uint32_t bytes; /* that it reads, writes, discards or zeroes */
 	bool may_retry; /* to zero a range the other way */
 	struct iovec status_segment;
 	struct iov status;
@@ -60,6 +61,7 @@ struct block {
 	bool read_only;
 	char id[VIRTIO_BLK_ID_BYTES];
 	struct throttle throttle;
+	uint64_t bytes_in_flight;
 	struct {
 		BLOCK_COUNTERS(COUNTER_MEMBER)
 	} counters;
@@ -150,6 +152,9 @@ static void on_done(struct disk_request *disk, int result)
 		disk_io_submit(block->virtio.host.disk_io, disk);
 		return;
 	}
+	if (block->bytes_in_flight >= FLIGHT_BYTES)
+		virtio_schedule(&block->virtio);
+	block->bytes_in_flight -= request->bytes;
 	if (result < 0) {
 		counter_add(&block->counters.execute_fails, 1);
 		virtio_warn(&block->virtio, "a request failed on the host: %s", error_text(-result));
@@ -199,7 +204,8 @@ static uint8_t prepare_range(struct block *block, struct block_request *request)
 	request->may_retry = zeroes;
 	request->disk.operation = zeroes && !range.flags ? DISK_ZERO_RANGE : DISK_PUNCH_HOLE;
 	request->disk.offset = range.sector * SECTOR_BYTES;
-	request->disk.length = (uint64_t)range.num_sectors * SECTOR_BYTES;
+	request->bytes = range.num_sectors * SECTOR_BYTES;
+	request->disk.length = request->bytes;
 	return VIRTIO_BLK_S_OK;
 }
 
@@ -229,17 +235,15 @@ static bool needs_disk(const struct block_request *request)
 	return request->type == VIRTIO_BLK_T_FLUSH || request->disk.data.length || request->disk.length;
 }
 
-/* Returns how many bytes the request moves. */
-static uint32_t start_request(struct block *block, struct block_request *request)
+static void start_request(struct block *block, struct block_request *request)
 {
 	struct virtio_blk_outhdr header = { 0 };
 	uint8_t status = VIRTIO_BLK_S_IOERR;
-	uint32_t bytes;
 
 	if (!request->chain.writable.length) {
 		virtio_fail(&block->virtio, "a request has no room for its status");
 		request_free(block, request);
-		return 0;
+		return;
 	}
 	request->status = iov_split_last(&request->chain.writable, &request->status_segment);
 	request->bytes = 0;
@@ -248,32 +252,31 @@ static uint32_t start_request(struct block *block, struct block_request *request
 		request->type = header.type;
 		status = prepare(block, request, header.sector);
 	}
-	bytes = request->bytes;
-	throttle_charge(&block->throttle, bytes);
+	throttle_charge(&block->throttle, request->type == VIRTIO_BLK_T_DISCARD ? 0 : request->bytes);
 
 	if (status != VIRTIO_BLK_S_OK)
 		counter_add(&block->counters.invalid_reqs_count, 1);
 	if (status != VIRTIO_BLK_S_OK || !needs_disk(request)) {
 		complete(block, request, status);
-		return 0;
+		return;
 	}
 	request->block = block;
 	request->image = block->image;
 	block->image->in_flight++;
+	block->bytes_in_flight += request->bytes;
 	virtio_io_begin(&block->virtio);
 	disk_io_submit(block->virtio.host.disk_io, &request->disk);
-	return bytes;
 }
 
-/* Returns false when there is nothing to do until the driver or the limiter says so. */
-static bool start_next(struct block *block, uint64_t *bytes)
+/* Returns false when there is nothing to do until the driver, the limiter or a completion says so. */
+static bool start_next(struct block *block)
 {
 	struct virtq *queue = &block->virtio.queues[0];
 	struct block_request *request = request_take(block);
 
-	if (virtq_pop(queue, &request->chain)) {
+	if (block->bytes_in_flight < FLIGHT_BYTES && virtq_pop(queue, &request->chain)) {
 		if (throttle_allows(&block->throttle)) {
-			*bytes += start_request(block, request);
+			start_request(block, request);
 			return true;
 		}
 		counter_add(&block->counters.rate_limiter_throttled_events, 1);
@@ -285,10 +288,11 @@ static bool start_next(struct block *block, uint64_t *bytes)
 
 static void block_serve(struct virtio_device *device)
 {
-	uint64_t bytes = 0;
+	struct block *block = block_of(device);
+	uint64_t enough = block->bytes_in_flight + TURN_BYTES;
 
-	for (uint32_t count = 1; start_next(block_of(device), &bytes); count++) {
-		if (count == VIRTIO_BUDGET || bytes >= TURN_BYTES) {
+	for (uint32_t count = 1; start_next(block); count++) {
+		if (count == VIRTIO_BUDGET || block->bytes_in_flight >= enough) {
 			virtio_schedule(device);
 			break;
 		}

@@ -210,4 +210,6 @@ void loop_stop(struct loop *loop)
 {
 	loop_call(loop, stop, loop);
 	thread_join(&loop->thread);
+	while (loop->timers)
+		loop_disarm(loop, loop->timers);
 }

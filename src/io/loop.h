@@ -58,7 +58,7 @@ int loop_init(struct loop *loop, struct vmm_error *error);
 /* Control thread. Spawns the IO thread; see thread_await. */
 int loop_start(struct loop *loop, struct thread_hook hook, struct vmm_error *error);
 
-/* Control thread. Ends the IO thread, if there is one. */
+/* Control thread. Ends the IO thread, if there is one, and disarms all timers, whose owners are about to go. */
 void loop_stop(struct loop *loop);
 void loop_destroy(struct loop *loop);
 

@@ -105,6 +105,7 @@ const struct device_kind pmem_kind = {
 	.open = open_pmem,
 	.close = close_pmem,
 	.attach = attach_pmem,
+	.detach = detach_pmem,
 	.throttle = find_throttle,
 	.is_root = is_root,
 };

@@ -30,6 +30,9 @@ struct device_kind {
 	int (*attach)(struct vmm *vm, struct vm_device *device, const struct virtio_host *host,
 		      struct vmm_error *error);
 
+	/* Optional. Releases what else a successful attach took, once device->virtio has been destroyed. */
+	void (*detach)(struct vmm *vm, struct vm_device *device);
+
 	/* Optional. Returns the device's throttle for what, and through config the setting to keep in step. */
 	struct throttle *(*throttle)(struct vm_device *device, enum vmm_limited what, struct vmm_rate_limiter **config);
 

@@ -288,6 +288,16 @@ void machine_resume(struct machine *machine)
 	vcpu_group_resume(&machine->vcpus);
 }
 
+static void detach(struct vmm *vm, struct vm_device *device)
+{
+	if (!device->virtio)
+		return;
+	device->virtio->ops->destroy(device->virtio);
+	device->virtio = NULL;
+	if (device->kind->detach)
+		device->kind->detach(vm, device);
+}
+
 void machine_destroy(struct vmm *vm)
 {
 	struct machine *machine = vm->machine;
@@ -299,11 +309,8 @@ void machine_destroy(struct vmm *vm)
 		loop_call(&machine->loop, quiesce_devices, machine);
 	loop_stop(&machine->loop);
 
-	for (uint32_t i = 0; i < vm->device_count; i++) {
-		if (vm->devices[i].virtio)
-			vm->devices[i].virtio->ops->destroy(vm->devices[i].virtio);
-		vm->devices[i].virtio = NULL;
-	}
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		detach(vm, &vm->devices[i]);
 	if (machine->has_serial)
 		serial_destroy(&machine->serial);
 	if (machine->has_i8042)

@@ -1,0 +1,94 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "api/api.h"
+#include "cli/doctor.h"
+#include "cli/jail.h"
+#include "cli/monitor.h"
+#include "cli/process.h"
+#include "cli/run/commands.h"
+#include "cli/snapshot.h"
+
+static const struct command {
+	char name[12];
+	int (*run)(int argc, char **argv);
+	char summary[60];
+} commands[] = {
+	{ "run", run_main, "run one command in a throwaway VM" },
+	{ "template", template_main, "boot once and keep the result, for run --template" },
+	{ "exec", exec_main, "run a command in a VM that is already running" },
+	{ "ps", ps_main, "list the VMs that run --detach has left running" },
+	{ "stop", stop_main, "stop such a VM" },
+	{ "jail", jail_main, "run a VM in a jail, as Firecracker's jailer does" },
+	{ "snapshot", snapshot_main, "inspect or merge snapshot files" },
+	{ "doctor", doctor_main, "say what this host or a guest's kernel lacks" },
+};
+
+/* Firecracker's releases carry their version after the name. */
+static bool called(const char *name)
+{
+	return strncmp(program_invocation_short_name, name, strlen(name)) == 0;
+}
+
+static void print_help(void)
+{
+	puts("vmm runs a micro-VM on KVM.\n"
+	     "\n"
+	     "Usage: vmm --config-file vm.json [--no-api]   boot from a file\n"
+	     "       vmm --api-sock PATH                    wait for the API\n"
+	     "       vmm COMMAND [--help]\n"
+	     "\n"
+	     "Commands:");
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+	puts("\nFlags:");
+	flags_print();
+}
+
+static int monitor_main(int argc, char **argv)
+{
+	struct vmm_error error;
+	struct flags flags;
+
+	if (flags_parse(argc, argv, &flags, &error) < 0) {
+		logger_report("%s; see vmm --help", error.message);
+		return STATUS_BAD_FLAG;
+	}
+	if (argc == 1 && !called("firecracker"))
+		logger_report("no flags given, so the API is to be at %s; see vmm --help", flags.api_sock);
+
+	if (flags.help)
+		print_help();
+	else if (flags.version)
+		printf("%svmm %s\n", called("firecracker") ? "Firecracker v" API_LEVEL "\n" : "", vmm_version());
+	else if (flags.snapshot_version)
+		printf("v%d.0.0\n", VMM_SNAPSHOT_VERSION);
+	else if (flags.describe_snapshot)
+		return snapshot_describe(flags.describe_snapshot);
+	else
+		monitor_run(&flags);
+	return STATUS_OK;
+}
+
+static int dispatch(int argc, char **argv)
+{
+	if (called("jailer"))
+		return jail_main(argc, argv);
+	for (size_t i = 0; i < ARRAY_SIZE(commands) && argc > 1; i++)
+		if (strcmp(argv[1], commands[i].name) == 0)
+			return commands[i].run(argc - 1, argv + 1);
+	return monitor_main(argc, argv);
+}
+
+int main(int argc, char **argv)
+{
+	int status;
+
+	process_open_standard_streams();
+	status = dispatch(argc, argv);
+	if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout))) {
+		logger_report("cannot write the output: %s", error_text(error_number()));
+		return STATUS_FAILURE;
+	}
+	return status;
+}
