@@ -68,3 +68,19 @@ configure() {
 	need cmake ninja
 	CMAKE_GENERATOR=Ninja cmake -S "$repository" -B "$folder" --log-level=WARNING "$@" >/dev/null
 }
+
+# compile FOLDER [OPTION...]: builds with $JOBS processes, and is silent unless that fails.
+compile() {
+	local log
+	log=$(cmake --build "$@" --parallel "${JOBS:-$(nproc)}" 2>&1) ||
+		{ grep -vE '^\[[0-9/% ]+\] ' <<<"$log" >&2; die "the build failed"; }
+}
+
+# For tests and benchmarks, which make namespaces, mounts and loop devices.
+as_root() {
+	if [ $EUID = 0 ]; then
+		"$@"
+	else
+		sudo --preserve-env env "PATH=$PATH" PYTHONDONTWRITEBYTECODE=1 "$@"
+	fi
+}

@@ -25,6 +25,9 @@ foreach(source ${sources})
 	vmm_small_guest(${name} ${source})
 endforeach()
 
+vmm_small_guest(probe-16m probe.c bench/ballast.S)
+vmm_small_guest(bench bench/main.c bench/disk.c bench/net.c bench/vsock.c)
+
 file(GLOB sources CONFIGURE_DEPENDS linux/*.c)
 foreach(source ${sources})
 	get_filename_component(name ${source} NAME_WE)

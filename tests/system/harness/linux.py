@@ -80,15 +80,11 @@ class Linux(Vmm):
 
     def __init__(self, config: dict | None = None, *arguments, **options) -> None:
         super().__init__(config, *arguments, **options)
-        try:
-            if config and "boot-source" in config:
-                self.wait_ready()
-        except BaseException:
-            self.close()
-            raise
+        if config and "boot-source" in config:
+            self.wait_ready()
 
     def wait_ready(self) -> None:
-        self.expect("@@ready\n", 3 * TIMEOUT)
+        self.expect_or_close("@@ready\n", 3 * TIMEOUT)
 
     def start(self, command: str) -> None:
         """Begins a command in the guest's one shell, which keeps variables and background jobs. See result()."""

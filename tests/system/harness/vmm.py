@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -43,6 +45,7 @@ class Vmm:
             command += ["--config-file", self.dir / "vm.json"]
         with open(self.dir / "console", "wb") as console, open(self.dir / "stderr", "wb") as stderr:
             defaults = {"stdin": subprocess.PIPE, "stdout": console, "stderr": stderr, "cwd": self.dir}
+            self.began = time.perf_counter()
             self.process = subprocess.Popen([str(word) for word in command], **defaults | popen)
         self.pid = self.process.pid
 
@@ -75,6 +78,14 @@ class Vmm:
         self._position = match.end()
         return match
 
+    def expect_or_close(self, pattern: str, timeout: float = TIMEOUT) -> None:
+        """For a constructor, whose caller cannot close what it never got."""
+        try:
+            self.expect(pattern, timeout)
+        except BaseException:
+            self.close()
+            raise
+
     def expect_log(self, pattern: str, timeout: float = TIMEOUT) -> re.Match:
         """Waits for a regular expression anywhere in stderr."""
         return wait_until(lambda: re.search(pattern, self.stderr), lambda: f"{pattern!r}: {self.report()}", timeout)
@@ -92,7 +103,8 @@ class Vmm:
     def close(self) -> None:
         if not self.dir.exists():
             return
-        print(self.report())  # pytest shows it if the test failed
+        if "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.report())  # shown if the test failed
         self.process.kill()
         with contextlib.suppress(BrokenPipeError), self.process:  # closes the pipes and reaps
             self.api.close()

@@ -1,0 +1,5 @@
+add_executable(bench_bare_kvm bare_kvm.c)
+target_link_libraries(bench_bare_kvm PRIVATE vmm_options vmm_dep::uring)
+if(NOT VMM_SANITIZE AND NOT VMM_SYSTEM_LIBRARIES)
+	target_link_options(bench_bare_kvm PRIVATE -static-pie)
+endif()

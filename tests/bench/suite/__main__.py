@@ -1,0 +1,120 @@
+"""Runs the benchmarks on the machine that it finds itself on. scripts/bench chooses that machine."""
+
+import argparse
+import dataclasses
+import fnmatch
+import json
+import math
+import os
+import platform
+import re
+import resource
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from harness import BUILD, VMM
+
+from . import disk, limits, linux, scale, start, traffic
+from .core import Benchmark, Subject
+
+USUAL = [*start.BENCHMARKS, *disk.BENCHMARKS, *traffic.BENCHMARKS, *limits.BENCHMARKS, *linux.BENCHMARKS]
+ALL = USUAL + scale.BENCHMARKS
+COLUMNS = ("vmm", "peer", "peer_uring", "limit")
+COST = r"_(ms|us|kib|kib_each|exits|cpu_percent)$"
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
+    parser = argparse.ArgumentParser(
+        "scripts/bench",
+        description="Measures vmm, a Firecracker-compatible peer and the host's own limit in interleaved runs.",
+        epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named.",
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a benchmark, or a pattern such as 'disk_*'")
+    parser.add_argument("--peer", type=Path, metavar="PATH", help="another VMM's executable")
+    parser.add_argument("--runs", type=int, help="how often to run each benchmark")
+    parser.add_argument("--scale", type=float, help="multiplies the work in each run (default: 1, or 0.05 if emulated)")
+    for name in ("--bed", "--guests", "--scratch"):  # from scripts/bench
+        parser.add_argument(name, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    options.scale = options.scale or (0.05 if options.bed == "emulated" else 1)
+    if options.peer and not os.access(options.peer, os.X_OK):
+        parser.error(f"{options.peer} is not an executable")
+    for name in options.names:
+        if not fnmatch.filter((each.name for each in ALL), name):
+            parser.error(f"no benchmark is named {name}; see --help")
+    chosen = [each for each in ALL if any(fnmatch.fnmatch(each.name, name) for name in options.names)] or USUAL
+    return options, [each for each in chosen if ("linux" if each.linux else "small") in options.guests]
+
+
+def make_subjects(options: argparse.Namespace, scratch: Path) -> list[Subject]:
+    """Each runs from a copy, so that all start from the same filesystem."""
+    subjects = [Subject("vmm", Path(shutil.copy(VMM, scratch / "vmm")), scratch, options.scale)]
+    if options.peer:
+        (scratch / "peer").mkdir()
+        peer = Subject("peer", Path(shutil.copy(options.peer, scratch / "peer")), scratch, options.scale)
+        subjects += [peer, dataclasses.replace(peer, name="peer_uring", io_engine="Async")]
+    return subjects
+
+
+def run(benchmark: Benchmark, subjects: list[Subject], runs: int) -> dict[str, dict[str, list[float]]]:
+    """Returns the samples by figure and column."""
+    turns = [(each.name, benchmark.measure, each) for each in subjects if each.name in benchmark.subjects]
+    turns += [("limit", benchmark.limit, subjects[0])] if benchmark.limit else []
+    samples = {}
+    for _ in range(runs):
+        for column, measure, subject in turns:
+            for figure, value in measure(subject).items():
+                samples.setdefault(figure, {}).setdefault(column, []).append(value)
+        turns.append(turns.pop(0))  # so that none always follows the same one's teardown
+    return samples
+
+
+def summarise(figure: str, samples: dict[str, list[float]]) -> dict:
+    """p99 is at the bad end, and `advantage` is over the peer's best setting: above 1 when vmm is better."""
+    is_rate = figure.endswith("_per_s")
+    summary = {}
+    for column, values in samples.items():
+        p99 = sorted(values, reverse=is_rate)[math.ceil(0.99 * len(values)) - 1]
+        summary[column] = {"median": statistics.median(values), "p99": p99, "samples": values}
+    ours, theirs = summary["vmm"]["median"], [summary[name]["median"] for name in summary if name.startswith("peer")]
+    if theirs and ours and (is_rate or re.search(COST, figure)):
+        summary["advantage"] = ours / max(theirs) if is_rate else min(theirs) / ours
+    return summary
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def print_row(figure: str, cells: list[str], advantage: str) -> None:
+    print(f"{figure:<36}", *(f"{cell:>17}" for cell in cells), f"{advantage:>9}", flush=True)
+
+
+def main() -> None:
+    options, benchmarks = parse_arguments()
+    if not benchmarks:
+        return
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    host = f"{options.bed} KVM, {processor}, {os.cpu_count()} CPUs, Linux {platform.release()}"
+    columns = COLUMNS if options.peer else ("vmm", "limit")
+    report, output = {"host": host, "scale": options.scale, "figures": {}}, BUILD / f"bench-{options.bed}.json"
+    print(f"{host}, scale {options.scale}")
+    print_row("median (p99)", columns, "advantage")
+    with tempfile.TemporaryDirectory(dir=options.scratch, prefix="vmm-bench-") as scratch:
+        subjects = make_subjects(options, Path(scratch))
+        for benchmark in benchmarks:
+            for figure, samples in run(benchmark, subjects, options.runs or benchmark.runs).items():
+                report["figures"][figure] = row = summarise(figure, samples)
+                cells = [
+                    f"{number(row[name]['median'])} ({number(row[name]['p99'])})" if name in row else ""
+                    for name in columns
+                ]
+                print_row(figure, cells, f"{row['advantage']:.2f}" if "advantage" in row else "")
+            output.write_text(json.dumps(report, indent=1) + "\n")
+    print(f"The samples are in {output}")
+
+
+main()
