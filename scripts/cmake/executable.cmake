@@ -7,10 +7,6 @@ list(FILTER front_sources EXCLUDE REGEX "/jail/tools/[^/]*$|/src/cli/main\\.c$")
 add_library(vmm_front STATIC ${front_sources} $<TARGET_OBJECTS:vmm_base_objects>)
 target_link_libraries(vmm_front PUBLIC vmm_options vmm_dep::microhttpd vmm_dep::jansson vmm_dep::cap)
 
-vmm_glob(cli_sources src/cli) # BOOTSTRAP
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c OR NOT EXISTS ${PROJECT_SOURCE_DIR}/src/vm) # BOOTSTRAP
-	return() # BOOTSTRAP
-endif() # BOOTSTRAP
 add_executable(vmm src/cli/main.c)
 target_link_libraries(vmm PRIVATE vmm_front vmm::vmm)
 if(VMM_SYSTEM_LIBRARIES OR VMM_SANITIZE)

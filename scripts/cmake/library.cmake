@@ -7,10 +7,6 @@ add_library(vmm_base_objects OBJECT ${base_sources})
 target_link_libraries(vmm_base_objects PRIVATE vmm_options)
 
 vmm_glob(machine_sources src/memory src/io src/bus src/state src/kvm src/vm src/function boot devices)
-if(NOT machine_sources) # BOOTSTRAP
-	set(machine_sources ${PROJECT_BINARY_DIR}/empty.c) # BOOTSTRAP
-	file(CONFIGURE OUTPUT ${machine_sources} CONTENT "") # BOOTSTRAP
-endif() # BOOTSTRAP
 add_library(vmm_machine_objects OBJECT ${machine_sources})
 target_link_libraries(vmm_machine_objects PRIVATE vmm_options vmm_dep::uring)
 
