@@ -155,7 +155,7 @@ static struct throttle *net_throttle(struct vm_device *device, enum vmm_limited 
 }
 
 const struct device_kind net_kind = {
-	.name = "interface",
+	.name = "net",
 	.id_field = "iface_id",
 	.id_offset = offsetof(struct vmm_net, iface_id),
 	.config_size = sizeof(struct vmm_net),
