@@ -102,6 +102,14 @@ void cpuid_vendor(const struct cpu_id *cpuid, char vendor[CPUID_VENDOR_BYTES])
 	vendor[sizeof(words)] = '\0';
 }
 
+bool cpuid_is_amd(const struct cpu_id *cpuid)
+{
+	char vendor[CPUID_VENDOR_BYTES];
+
+	cpuid_vendor(cpuid, vendor);
+	return !strcmp(vendor, "AuthenticAMD") || !strcmp(vendor, "HygonGenuine");
+}
+
 void cpuid_restrict(struct cpu_id *cpuid)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(hidden); i++)

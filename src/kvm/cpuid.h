@@ -16,6 +16,7 @@ bool cpuid_change(struct cpu_id *cpuid, uint32_t leaf, uint32_t subleaf, enum vm
 		  uint32_t value);
 
 void cpuid_vendor(const struct cpu_id *cpuid, char vendor[CPUID_VENDOR_BYTES]);
+bool cpuid_is_amd(const struct cpu_id *cpuid);
 
 /* Turns what KVM supports into what we offer: nothing whose state a snapshot cannot hold. */
 void cpuid_restrict(struct cpu_id *cpuid);

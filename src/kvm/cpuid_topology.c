@@ -4,8 +4,6 @@
  * leaves, and all must agree with each other and with the MPTable. The last cache is the package's; others are a
  * core's.
  */
-#include <string.h>
-
 #include "kvm/cpuid.h"
 
 #define FEATURE_HTT ((uint32_t)BIT(28))
@@ -99,18 +97,10 @@ static int replace_levels(struct cpu_id *cpuid, uint32_t leaf, const struct topo
 	return 0;
 }
 
-static bool is_amd(const struct cpu_id *cpuid)
-{
-	char vendor[CPUID_VENDOR_BYTES];
-
-	cpuid_vendor(cpuid, vendor);
-	return !strcmp(vendor, "AuthenticAMD") || !strcmp(vendor, "HygonGenuine");
-}
-
 int cpuid_set_topology(struct cpu_id *cpuid, uint32_t vcpu_count, bool smt, uint32_t apic_id, struct vmm_error *error)
 {
 	struct topology topology = { .apic_id = apic_id, .count = vcpu_count, .thread_bits = smt && vcpu_count > 1 };
-	bool amd = is_amd(cpuid);
+	bool amd = cpuid_is_amd(cpuid);
 	int result;
 
 	while (1U << topology.package_bits < vcpu_count)
