@@ -114,7 +114,7 @@ enum vmm_cpuid_register { VMM_CPUID_EAX, VMM_CPUID_EBX, VMM_CPUID_ECX, VMM_CPUID
 struct vmm_cpuid_modifier {
 	uint32_t leaf;
 	uint32_t subleaf;
-	uint32_t flags; /* KVM_CPUID_FLAG_... */
+	uint32_t flags; /* only kept for you: KVM's own flags for the leaf stay in force */
 	enum vmm_cpuid_register reg;
 	uint32_t mask;
 	uint32_t value;
@@ -209,7 +209,7 @@ int vmm_set_drive(struct vmm *vm, const struct vmm_drive *drive, struct vmm_erro
 enum vmm_net_backend {
 	VMM_NET_TAP,    /* the tap host_dev_name, created if it is absent */
 	VMM_NET_TAP_FD, /* fd is a tap with IFF_NO_PI and IFF_VNET_HDR; it becomes non-blocking */
-	VMM_NET_STREAM, /* fd is a stream socket; each frame follows its length as 32 big-endian bits */
+	VMM_NET_STREAM, /* fd is a stream socket, made non-blocking; each frame follows its 32-bit big-endian length */
 };
 
 struct vmm_net {
@@ -267,7 +267,7 @@ struct vmm_mmds {
 	size_t size;
 	const char *network_interfaces; /* ids of interfaces that are already set, with commas between them */
 	const char *ipv4_address;       /* link-local; NULL for 169.254.169.254 */
-	uint32_t version;               /* 1 or 2; like imds_compat, only kept for you, in snapshots too */
+	uint32_t version;               /* 1 (or 0) or 2; like imds_compat, only kept for you, in snapshots too */
 	bool imds_compat;
 };
 int vmm_set_mmds(struct vmm *vm, const struct vmm_mmds *mmds, struct vmm_error *error);
@@ -348,8 +348,9 @@ enum vmm_vsock_direction {
 int vmm_vsock_open(struct vmm *vm, enum vmm_vsock_direction direction, uint32_t port, struct vmm_error *error);
 
 /* After the start: returns a non-blocking stream socket, yours to close, that will carry one of the guest's next TCP
- * connections to the metadata service; -EAGAIN if VMM_MMDS_CONNECTIONS are unused or in use. Open a new one for each
- * that ends. It may be called from any thread, while the handle is in use. */
+ * connections to the metadata service; -EAGAIN if VMM_MMDS_CONNECTIONS of them are still unused. The guest has at
+ * most that many connections at once: keep as many sockets open, with a new one for each that ends. It may be called
+ * from any thread, while the handle is in use. */
 #define VMM_MMDS_CONNECTIONS 16
 int vmm_mmds_open(struct vmm *vm, struct vmm_error *error);
 
@@ -438,6 +439,51 @@ int vmm_snapshot_inspect(const char *snapshot_path, void (*visit)(void *context,
 /* Lays the memory file diff_path over base_path, which it must follow directly, and puts the result at output_path.
  * That may be base_path. */
 int vmm_snapshot_merge(const char *base_path, const char *diff_path, const char *output_path, struct vmm_error *error);
+
+/* ---- Function guests: one C function in a VM with no kernel and no devices. vmm_guest.h is their side. ---- */
+
+struct vmm_function;
+
+#define VMM_FUNCTION_THREADS 16 /* that can take turns at one function without waiting for each other's vCPU */
+
+struct vmm_function_options {
+	size_t size;
+	const char *path; /* a static ELF executable, read now, whose entry point is the function */
+	/* In bytes, at most 256 MiB each; 0 means 64 KiB. Memory is allocated as it is touched. */
+	size_t max_input_size;
+	size_t max_output_size;
+	size_t stack_size;
+	/* 0: a call runs on the caller's thread. Otherwise it runs on a thread of the function's own, which after each
+	 * call spins for between once and twice this long. A call in that time makes no system call. */
+	uint32_t poll_us;
+	int (*thread_start)(void *context, enum vmm_thread role); /* for that thread, as in vmm_options */
+	void *context;
+};
+int vmm_function_create(const struct vmm_function_options *options, struct vmm_function **function,
+			struct vmm_error *error);
+
+/* Accepts NULL. */
+void vmm_function_destroy(struct vmm_function *function);
+
+/* Runs the function for at most budget_us of real time. *output_size is the room at output, and on success becomes the
+ * number of bytes there; output_size may be NULL for no room. The function's memory is kept for the next call.
+ *
+ *	-ECANCELED	it returned a negative number, which the message gives
+ *	-EMSGSIZE	it returned more than the room that it was given
+ *	-E2BIG		it was not run, because input_size is above max_input_size
+ *
+ * These cut it short, and so the next call starts with a reset:
+ *
+ *	-ETIMEDOUT	it overran its budget
+ *	-EFAULT		it touched memory that it may not, or raised another exception, such as a division by zero
+ *	-EILSEQ		it ran a privileged or unknown instruction, or made a system call
+ */
+int vmm_function_call(struct vmm_function *function, const void *input, size_t input_size, void *output,
+		      size_t *output_size, uint32_t budget_us, struct vmm_error *error);
+
+/* Returns the function's memory and registers to what they were when it was created, at a cost that grows with the
+ * pages that it has written. */
+int vmm_function_reset(struct vmm_function *function, struct vmm_error *error);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,13 @@
+/* What stands in for a function's kernel: descriptor tables, and exception handlers that only halt. */
+#pragma once
+
+#include "function/space.h"
+#include "kvm/bare.h"
+
+#define TRAP_DOORBELL_PORT 0 /* the only one that ring 3 may use */
+
+/* Fills the system page, and returns the state in which a vCPU starts. */
+struct bare_entry trap_install(struct space *space);
+
+/* The error for a vCPU that has halted at rip: -EFAULT or -EILSEQ. */
+int trap_explain(struct space *space, uint64_t rip, uint64_t fault_address, struct vmm_error *error);
