@@ -115,8 +115,12 @@ int get_machine(struct call *call, struct vmm_error *error)
 static int set_machine(struct call *call, const struct vmm_machine *machine, struct vmm_error *error)
 {
 	struct vmm_cpu none = { .size = sizeof(none) };
-	int result = vmm_set_machine(call->api->vm, machine, error);
+	int result;
 
+	/* The library would take it, but Firecracker does not. */
+	if (machine->huge_pages == VMM_HUGE_PAGES_TRANSPARENT && machine->mem_size_mib % 2)
+		return error_field(error, "mem_size_mib", EINVAL, "with huge pages it must be even");
+	result = vmm_set_machine(call->api->vm, machine, error);
 	if (result < 0)
 		return result;
 	call->api->machine_set = true;
