@@ -74,13 +74,6 @@ static bool inhabited(int folder, const char *pid_name)
 	       own.st_ino == theirs.st_ino;
 }
 
-static int give(int folder, const char *name, uid_t uid, gid_t gid, mode_t mode, struct vmm_error *error)
-{
-	if (fchown(folder, uid, gid) < 0 || fchmod(folder, mode) < 0)
-		return error_errno(error, "cannot set the owner of \"%s\"", name);
-	return 0;
-}
-
 static int make_room(int folder, const char *name, struct undo **undo, struct vmm_error *error)
 {
 	if (unlinkat(folder, name, 0) < 0 && errno != ENOENT)
@@ -114,7 +107,7 @@ static int copy_executable(int folder, const char *name, int source, struct undo
 static int make_node_folder(int parent, const char *name, struct undo **undo, struct vmm_error *error)
 {
 	AUTO_CLOSE int folder = undo_make_folder(undo, parent, name, error);
-	int result = folder < 0 ? folder : give(folder, name, 0, 0, 0755, error);
+	int result = folder < 0 ? folder : undo_give_folder(undo, folder, 0, 0, 0755, error);
 
 	return result < 0 ? result : fd_take(&folder);
 }
@@ -169,8 +162,8 @@ static int furnish(struct root *root, const struct jail *jail, int executable, s
 	if (result < 0)
 		return result;
 	run = undo_make_folder(undo, root->folder, "run", error);
-	result = run < 0 ? run : give(run, "run", jail->uid, jail->gid, 0700, error);
-	return result < 0 ? result : give(root->folder, "root", jail->uid, jail->gid, 0700, error);
+	result = run < 0 ? run : undo_give_folder(undo, run, jail->uid, jail->gid, 0700, error);
+	return result < 0 ? result : undo_give_folder(undo, root->folder, jail->uid, jail->gid, 0700, error);
 }
 
 int root_prepare(struct root *root, const struct jail *jail, int executable, struct undo **undo,

@@ -11,7 +11,8 @@ struct undo {
 	struct undo *earlier;
 	int folder;
 	int flags;
-	char name[];
+	struct stat before; /* of the folder */
+	char name[];        /* empty if it is the folder's owner and mode that have changed */
 };
 
 int undo_note(struct undo **undo, int folder, const char *name, int flags, struct vmm_error *error)
@@ -25,7 +26,7 @@ int undo_note(struct undo **undo, int folder, const char *name, int flags, struc
 	entry = malloc(sizeof(*entry) + size);
 	if (!entry)
 		return error_no_memory(error);
-	*entry = (struct undo){ *undo, fd_take(&copy), flags };
+	*entry = (struct undo){ .earlier = *undo, .folder = fd_take(&copy), .flags = flags };
 	memcpy(entry->name, name, size);
 	*undo = entry;
 	return 0;
@@ -54,13 +55,35 @@ int undo_make_folder(struct undo **undo, int parent, const char *name, struct vm
 	return folder < 0 ? error_errno(error, "cannot open the folder \"%s\"", name) : folder;
 }
 
+int undo_give_folder(struct undo **undo, int folder, uid_t uid, gid_t gid, mode_t mode, struct vmm_error *error)
+{
+	struct stat before;
+	int result = fstat(folder, &before) < 0 ? error_errno(error, "cannot examine a folder")
+						: undo_note(undo, folder, "", 0, error);
+
+	if (result < 0)
+		return result;
+	(*undo)->before = before;
+	if (fchown(folder, uid, gid) < 0 || fchmod(folder, mode) < 0)
+		return error_errno(error, "cannot give a folder to user %u", uid);
+	return 0;
+}
+
+static void take_back(const struct undo *entry)
+{
+	if (entry->name[0])
+		unlinkat(entry->folder, entry->name, entry->flags);
+	else if (fchown(entry->folder, entry->before.st_uid, entry->before.st_gid) == 0)
+		fchmod(entry->folder, entry->before.st_mode & ALLPERMS);
+}
+
 void undo_finish(struct undo **undo, bool failed)
 {
 	while (*undo) {
 		struct undo *entry = *undo;
 
 		if (failed)
-			unlinkat(entry->folder, entry->name, entry->flags);
+			take_back(entry);
 		close(entry->folder);
 		*undo = entry->earlier;
 		free(entry);
