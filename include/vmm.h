@@ -24,6 +24,8 @@
 
 #ifdef __cplusplus
 extern "C" {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow" /* as with stat, three functions share a name with their struct */
 #endif
 
 #define VMM_SIGNAL 62 /* SIGRTMAX - 2 */
@@ -486,6 +488,7 @@ int vmm_function_call(struct vmm_function *function, const void *input, size_t i
 int vmm_function_reset(struct vmm_function *function, struct vmm_error *error);
 
 #ifdef __cplusplus
+#pragma GCC diagnostic pop
 }
 #endif
 
