@@ -1,0 +1,93 @@
+"""Snapshot files as docs/snapshots.md describes them, and a page-fault handler."""
+
+import contextlib
+import errno
+import os
+import struct
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import BUILD
+
+HEADER = struct.Struct("<8sIIQQ")
+MARK_OFFSET = 0xA0000
+
+
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [entry >> 1 ^ (0x82F63B78 if entry & 1 else 0) for entry in table]
+    return table
+
+
+def crc32c(data: bytes) -> int:
+    table, crc = _crc_table(), 0xFFFFFFFF
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
+    return crc ^ 0xFFFFFFFF
+
+
+class StateFile:
+    """A state file whose fields can be changed in place, and which is saved with a good checksum."""
+
+    def __init__(self, path: Path) -> None:
+        self.bytes = bytearray(path.read_bytes())
+        self.end = HEADER.size + HEADER.unpack_from(self.bytes)[3]
+
+    def field(self, path: str) -> memoryview:
+        """The body of the first record at a path such as "vcpu/state/regs"."""
+        body = memoryview(self.bytes)[HEADER.size : self.end]
+        for wanted in path.encode().split(b"/"):
+            while True:
+                start = 1 + body[0] + 4
+                end = start + int.from_bytes(body[start - 4 : start], "little")
+                if body[1 : start - 4] == wanted:
+                    break
+                body = body[end:]
+            body = body[start:end]
+        return body
+
+    def save(self, path: Path) -> Path:
+        self.bytes[12:16] = crc32c(self.bytes[16 : self.end]).to_bytes(4, "little")
+        path.write_bytes(self.bytes)
+        return path
+
+
+def extents(path: Path) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of data."""
+    with open(path, "rb", buffering=0) as file:
+        end = 0
+        try:
+            while True:
+                start = file.seek(end, os.SEEK_DATA)
+                end = file.seek(start, os.SEEK_HOLE)
+                yield start, end
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+
+
+def data_bytes(path: Path) -> int:
+    return sum(end - start for start, end in extents(path))
+
+
+def assert_same_memory(first: Path, second: Path) -> None:
+    assert first.stat().st_size == second.stat().st_size
+    with open(first, "rb") as a, open(second, "rb") as b:
+        for start, end in {*extents(first), *extents(second)}:
+            for at in range(start, end, 1 << 20):
+                size = min(end - at, 1 << 20)
+                same = os.pread(a.fileno(), size, at) == os.pread(b.fileno(), size, at)
+                assert same, f"the files differ within {size} bytes at {at:#x}"
+
+
+@contextlib.contextmanager
+def fault_handler(socket: Path, memory: Path) -> Iterator[subprocess.Popen]:
+    """Serves one restore from `memory`. The next line of its stdout is the handshake."""
+    with subprocess.Popen([BUILD / "tests/guests/linux/fault_handler", socket, memory], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            yield process
+        finally:
+            process.kill()
