@@ -1,5 +1,6 @@
 #include "cli/snapshot.h"
 
+#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,11 +12,11 @@
 #include "cli/process.h"
 
 static const char usage[] = "Usage: vmm snapshot inspect [--json] STATE\n"
-			    "       vmm snapshot merge BASE DIFF [OUTPUT]\n"
+			    "       vmm snapshot merge [--output FILE] BASE DIFF...\n"
 			    "\n"
 			    "inspect  checks a state file and shows the VM in it.\n"
-			    "merge    lays the memory file DIFF over BASE. The result replaces BASE, unless\n"
-			    "         OUTPUT is given. Load it with DIFF's state file.\n";
+			    "merge    lays memory files over BASE, oldest first. The result replaces BASE,\n"
+			    "         or goes to FILE. Load it with the last DIFF's state file.\n";
 
 /* A state file may be hostile, and this text goes to a terminal. */
 static void print_text(const char *before, const char *text)
@@ -111,32 +112,47 @@ int snapshot_describe(const char *path)
 	return conclude(vmm_snapshot_inspect(path, print_version, NULL, &error), &error);
 }
 
-int snapshot_main(int argc, char **argv)
+static int merge(const char *base, char *const *diffs, int count, const char *output)
 {
 	struct vmm_error error;
-	bool json = false;
-	int count = 0;
 
-	/* Leaves the action and the files at the head of argv. */
-	for (int i = 1; i < argc; i++) {
-		if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) {
-			fputs(usage, stdout);
-			return STATUS_OK;
-		}
-		if (strcmp(argv[i], "--json") == 0) {
-			json = true;
-		} else if (argv[i][0] == '-') {
-			logger_report("unknown flag \"%s\"; see vmm snapshot --help", argv[i]);
-			return STATUS_BAD_FLAG;
-		} else {
-			argv[count++] = argv[i];
-		}
+	for (int i = 0; i < count; i++) {
+		int result = vmm_snapshot_merge(i ? output : base, diffs[i], output, &error);
+
+		if (i)
+			error_prefix(&error, result, "\"%s\" is merged only as far as \"%s\"", output, diffs[i - 1]);
+		if (result < 0)
+			return conclude(result, &error);
 	}
-	if (count == 2 && strcmp(argv[0], "inspect") == 0)
+	return STATUS_OK;
+}
+
+int snapshot_main(int argc, char **argv)
+{
+	static const struct option options[] = {
+		{ "json", no_argument, NULL, 'j' },
+		{ "output", required_argument, NULL, 'o' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	struct vmm_error error;
+	const char *output = NULL;
+	bool json = false;
+	int option;
+
+	while ((option = getopt_long(argc, argv, "o:h", options, NULL)) == 'j' || option == 'o') {
+		if (option == 'j')
+			json = true;
+		else
+			output = optarg;
+	}
+	argc -= optind;
+	argv += optind;
+	if (option == -1 && argc == 2 && !output && strcmp(argv[0], "inspect") == 0)
 		return conclude(vmm_snapshot_inspect(argv[1], json ? print_json : print_readable, NULL, &error),
 				&error);
-	if ((count == 3 || count == 4) && !json && strcmp(argv[0], "merge") == 0)
-		return conclude(vmm_snapshot_merge(argv[1], argv[2], argv[count == 4 ? 3 : 1], &error), &error);
-	fputs(usage, stderr);
-	return STATUS_BAD_FLAG;
+	if (option == -1 && argc >= 3 && !json && strcmp(argv[0], "merge") == 0)
+		return merge(argv[1], argv + 2, argc - 2, output ? output : argv[1]);
+	fputs(usage, option == 'h' ? stdout : stderr);
+	return option == 'h' ? STATUS_OK : STATUS_BAD_FLAG;
 }
