@@ -159,6 +159,7 @@ static const struct rule metadata[] = {
 
 static const struct rule main_thread[] = {
 	ALLOW(accept4, "clients"),
+	ALLOW(epoll_create1, "event loops; the HTTP server starts at its first client"),
 	ALLOW(openat, "snapshots, and a drive's new image"),
 	ALLOW(newfstatat, "sizes and kinds of files"),
 	ALLOW(fstat, "the same"),
@@ -223,6 +224,7 @@ static const struct rule starting[] = {
 	ALLOW(rseq, "a new thread"),
 	ALLOW(set_robust_list, "the same"),
 	ALLOW(prctl, "a thread's name", IS(0, PR_SET_NAME)),
+	ALLOW(prctl, "the same", IS(0, PR_GET_NAME)),
 	ALLOW(prctl, "further filters", IS(0, PR_SET_NO_NEW_PRIVS)),
 	ALLOW(seccomp, "the same", IS(0, SECCOMP_SET_MODE_FILTER)),
 	ALLOW(landlock_create_ruleset, "giving up the filesystem"),
@@ -230,7 +232,6 @@ static const struct rule starting[] = {
 	ALLOW(landlock_restrict_self, "the same"),
 	ALLOW(sched_getaffinity, "counting the host's processors"),
 	ALLOW(eventfd2, "kicks, interrupts and wake-ups"),
-	ALLOW(epoll_create1, "event loops"),
 	ALLOW(timerfd_create, "their timers"),
 	ALLOW(timer_create, "the watch for a power-off"),
 	ALLOW(timer_settime, "the same"),
