@@ -12,6 +12,8 @@
 /* A sanitizer's runtime makes calls of its own, on any thread and at any time. */
 static bool disabled = SECCOMP_SANITIZED;
 
+static _Thread_local char own_name[16];
+
 void seccomp_disable(void)
 {
 	disabled = true;
@@ -49,6 +51,7 @@ int seccomp_confine(enum seccomp_role role, struct vmm_error *error)
 
 int seccomp_thread_start(UNUSED void *context, enum vmm_thread thread)
 {
+	prctl(PR_GET_NAME, own_name);
 	switch (thread) {
 	case VMM_THREAD_VCPU:
 		return seccomp_confine(ROLE_VCPU, NULL);
@@ -58,6 +61,11 @@ int seccomp_thread_start(UNUSED void *context, enum vmm_thread thread)
 		return seccomp_confine(ROLE_WORKER, NULL);
 	}
 	return -EINVAL;
+}
+
+const char *seccomp_thread_name(void)
+{
+	return own_name[0] ? own_name : NULL;
 }
 
 static int refuse_file(const char *path, struct vmm_error *error)
