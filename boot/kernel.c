@@ -90,7 +90,7 @@ static int load_elf(struct memory *memory, int fd, struct kernel *kernel, struct
 
 	if (!result)
 		result = elf_read_notes(&elf, &notes, error);
-	if (result < 0)
+	if (result)
 		return result;
 	kernel->is_linux = notes.is_linux;
 	kernel->is_pvh = notes.has_pvh_entry;

@@ -179,7 +179,7 @@ int space_create(struct space *space, int fd, const struct vmm_function_options 
 		result = error_blame(error, elf_parse(&elf, fd, error), "path");
 	if (!result)
 		result = error_blame(error, check_static(&elf, error), "path");
-	if (result < 0)
+	if (result)
 		return result;
 	space->areas = calloc(AREA_FIRST_SEGMENT + elf.header.e_phnum, sizeof(*space->areas));
 	if (!space->areas)

@@ -99,6 +99,13 @@ static int compare(const void *left, const void *right)
 	       (*(const uint64_t *)left < *(const uint64_t *)right);
 }
 
+static double percentile_us(const uint64_t *sorted_ns, size_t count, size_t percent)
+{
+	size_t index = count * percent / 100;
+
+	return (double)sorted_ns[index] / NS_PER_US;
+}
+
 /* Prints the times less offset_us, and how many times shorter than peer_us the median is. Returns the median. */
 static double measure(const char *name, void (*operation)(void), double offset_us, double peer_us)
 {
@@ -117,8 +124,8 @@ static double measure(const char *name, void (*operation)(void), double offset_u
 		samples[count] = clock_now() - start;
 	}
 	qsort(samples, count, sizeof(*samples), compare);
-	median = (double)samples[count / 2] / 1000 - offset_us;
-	printf("%-44s %10.2f %10.2f %8zu", name, median, (double)samples[count * 99 / 100] / 1000 - offset_us, count);
+	median = percentile_us(samples, count, 50) - offset_us;
+	printf("%-44s %10.2f %10.2f %8zu", name, median, percentile_us(samples, count, 99) - offset_us, count);
 	printf(peer_us > 0 ? " %8.2f\n" : "\n", peer_us / median);
 	return median;
 }

@@ -1,7 +1,6 @@
 # Programs that use libvmm.a as an embedder does. They need KVM, so system/test_library.py runs them.
 vmm_add_function(actor actor.c)
 target_link_libraries(actor PRIVATE vmm_language)
-target_compile_options(actor PRIVATE -ffixed-r15) # the register that it marks
 
 foreach(name test_embed test_function)
 	add_executable(library_${name} ${name}.c process.c)

@@ -26,7 +26,8 @@ static bool has_avx(void)
 	return __builtin_cpu_supports("avx");
 }
 
-static void mark(uint64_t pages, volatile uint64_t *output, volatile uint64_t *mailbox)
+/* Apart, this and search are too small for the compiler to need R15. */
+__attribute__((noinline)) static void mark(uint64_t pages, volatile uint64_t *output, volatile uint64_t *mailbox)
 {
 	uint32_t mxcsr = MARKED_MXCSR;
 	uint64_t value = ACTOR_MARK;
@@ -36,6 +37,7 @@ static void mark(uint64_t pages, volatile uint64_t *output, volatile uint64_t *m
 		heap[i][WORDS(PAGE) - 1] = value;
 	output[WORDS(PAGE)] = mailbox[100] = value;
 	__asm__ volatile("mov %0, -8192(%%rsp); ldmxcsr %1; mov %0, %%r15" : : "r"(value), "m"(mxcsr));
+	__asm__ volatile("mov %0, %%gs" : : "r"(0));
 	if (has_avx())
 		__asm__ volatile("vbroadcastsd %0, %%ymm15" : : "m"(value));
 	else
@@ -51,11 +53,12 @@ static bool holds_mark(const volatile uint64_t *words, uint64_t bytes)
 	return false;
 }
 
-static uint64_t search(uint64_t size, const void *input, const void *output, const volatile uint64_t *mailbox)
+__attribute__((noinline)) static uint64_t search(uint64_t size, const void *input, const void *output, const volatile uint64_t *mailbox)
 {
 	uint64_t vector[2];
 	const char *stack;
 	uint64_t integer;
+	uint32_t selector;
 	uint32_t mxcsr;
 
 	if (has_avx())
@@ -63,11 +66,12 @@ static uint64_t search(uint64_t size, const void *input, const void *output, con
 	else
 		__asm__ volatile("movups %%xmm15, %0" : "=m"(vector));
 	__asm__ volatile("stmxcsr %0; mov %%r15, %1; mov %%rsp, %2" : "=m"(mxcsr), "=r"(integer), "=r"(stack));
+	__asm__ volatile("mov %%gs, %0" : "=r"(selector));
 	return (data != 1) * IN_DATA | holds_mark(heap[0], sizeof(heap)) * IN_HEAP |
 	       holds_mark((const void *)(stack - 3 * PAGE), 2 * PAGE) * IN_STACK | holds_mark(input, size) * IN_INPUT |
 	       holds_mark(output, size) * IN_OUTPUT | holds_mark(mailbox, PAGE) * IN_MAILBOX |
 	       (vector[1] == ACTOR_MARK) * IN_VECTORS | (mxcsr == MARKED_MXCSR) * IN_CONTROLS |
-	       (integer == ACTOR_MARK) * IN_INTEGERS;
+	       (integer == ACTOR_MARK) * IN_INTEGERS | !selector * IN_SEGMENTS;
 }
 
 static void fault(const struct order *order, char *output, size_t capacity)
