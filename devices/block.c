@@ -155,6 +155,8 @@ static void on_done(struct disk_request *disk, int result)
 	if (block->bytes_in_flight >= FLIGHT_BYTES)
 		virtio_schedule(&block->virtio);
 	block->bytes_in_flight -= request->bytes;
+	if (result == -EOPNOTSUPP && request->type == VIRTIO_BLK_T_DISCARD) /* it is only a hint (5.2.6.2) */
+		result = 0;
 	if (result < 0) {
 		counter_add(&block->counters.execute_fails, 1);
 		virtio_warn(&block->virtio, "a request failed on the host: %s", error_text(-result));
