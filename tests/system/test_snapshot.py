@@ -1,0 +1,348 @@
+"""Snapshot files, their failures and their clones, with a small guest."""
+
+import json
+import lzma
+import os
+import shutil
+import struct
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from harness import VMM, Vmm, drive, make_tap, mounted, sh, small_config
+from snapshots import MARK_OFFSET, StateFile, assert_same_memory, data_bytes, fault_handler
+
+FIXTURE = Path(__file__).parent / "snapshot-v1"
+MIB = 1 << 20
+SET_BYTES = 64 * 4096
+
+
+def obey(vm: Vmm, commands: str) -> None:
+    """See tests/guests/pages.c."""
+    for command in commands.split():
+        vm.send(command)
+        assert vm.expect("(OK|WRONG)\n")[1] == "OK", command
+
+
+def pages_config(track: bool = False, memory: int = 32, **more) -> dict:
+    return small_config("pages", "", memory=memory, machine={"track_dirty_pages": track}, **more)
+
+
+def load_request(state: Path, memory: Path, **more) -> dict:
+    return {"snapshot_path": state, "mem_file_path": memory, "resume_vm": True, **more}
+
+
+def image(path: Path) -> Path:
+    path.write_bytes(bytes(4096))
+    os.truncate(path, 64 * MIB)
+    return path
+
+
+@pytest.fixture
+def clone(spawn):
+    def restore(state: Path, memory: Path, **more) -> Vmm:
+        vm = spawn()
+        vm.api.restore(state, memory, **more)
+        return vm
+
+    return restore
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory) -> tuple[Path, Path]:
+    """A guest with page set 1 filled and a read-only drive."""
+    folder = tmp_path_factory.mktemp("template")
+    with Vmm(pages_config(drives=[drive(image(folder / "disk"), is_read_only=True)])) as vm:
+        obey(vm, "w1 g0")
+        vm.api.snapshot(folder / "state", folder / "memory")
+    return folder / "state", folder / "memory"
+
+
+@pytest.mark.kvm
+def test_the_memory_file_is_flat_and_sparse(spawn, clone, tmp_path):
+    vm = spawn(pages_config(memory=4096))
+    obey(vm, "w1 w2 z2")
+    vm.api.snapshot(tmp_path / "s", tmp_path / "m")
+    assert (tmp_path / "m").stat().st_size == 4096 * MIB
+    assert SET_BYTES < data_bytes(tmp_path / "m") < 2 * SET_BYTES
+    with open(tmp_path / "m", "rb") as memory:
+        assert os.pread(memory.fileno(), 8, 20 * MIB + 4096) == struct.pack("<Q", 2)
+    obey(clone(tmp_path / "s", tmp_path / "m"), "h1 e2")
+
+
+@pytest.mark.kvm
+@pytest.mark.parametrize("track", [True, False])
+def test_diffs_merge_into_the_full_dump(spawn, clone, tmp_path, track):
+    state, base, first, second, full = (tmp_path / name for name in "sb12f")
+    vm = spawn(pages_config(track))
+    obey(vm, "w1 w2 w3")
+    vm.api.snapshot(state, base)
+    for commands, diff in ("w4", first), ("z2", second):
+        vm.api.resume()
+        obey(vm, commands)
+        vm.api.snapshot(state, diff, snapshot_type="Diff")
+        assert (data_bytes(diff) < 2 * SET_BYTES) == track
+    vm.api.snapshot(state, full)
+
+    skipped = subprocess.run([VMM, "snapshot", "merge", base, second], capture_output=True, text=True, check=False)
+    assert skipped.returncode == 1 and "does not follow" in skipped.stderr
+    sh(VMM, "snapshot", "merge", base, first, second)
+    assert_same_memory(base, full)
+    obey(clone(state, base), "h1 e2 h3 h4")
+
+
+@pytest.mark.kvm
+def test_a_diff_is_merged_into_the_latest_snapshot_and_no_other(spawn, clone, template, tmp_path):
+    state, memory, other = tmp_path / "s", tmp_path / "m", shutil.copy(template[1], tmp_path / "other")
+    vm = spawn(pages_config(track=True))
+    obey(vm, "w1 w2")
+    vm.api.snapshot(state, memory)
+    vm.api.resume()
+    obey(vm, "z1 w3")
+    vm.api.pause()
+    request = {"snapshot_path": state, "mem_file_path": other, "snapshot_type": "Diff"}
+    assert "not this VM's latest snapshot" in vm.api.refused("PUT", "/snapshot/create", request)
+    vm.api.snapshot(state, memory, snapshot_type="Diff")
+
+    child = clone(state, memory, track_dirty_pages=True)
+    obey(child, "e1 h2 h3 w4")
+    child.api.snapshot(state, memory, snapshot_type="Diff")
+    obey(clone(state, memory), "e1 h2 h3 h4")
+
+
+@pytest.mark.emulated
+def test_a_full_disk_loses_neither_the_old_snapshot_nor_a_dirty_page(spawn, clone, tmp_path):
+    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1m", "tmpfs") as folder:
+        state, memory = folder / "s", folder / "m"
+        vm = spawn(pages_config(track=True))
+        obey(vm, "w1")
+        vm.api.snapshot(state, memory)
+        vm.api.resume()
+        obey(vm, "w2 w3")
+        vm.api.pause()
+        request = {"snapshot_path": state, "mem_file_path": memory, "snapshot_type": "Diff"}
+        assert "No space left" in vm.api.refused("PUT", "/snapshot/create", request)
+        assert sorted(os.listdir(folder)) == ["m", "s"]
+        obey(clone(state, memory), "h1 e2")
+
+        vm.api.resume()
+        obey(vm, "w4")
+        sh("mount", "-o", "remount,size=8m", folder)
+        vm.api.snapshot(state, memory, snapshot_type="Diff")
+        obey(clone(state, memory), "h1 h2 h3 h4")
+
+
+@pytest.mark.kvm
+def test_replacing_a_template_leaves_its_clones_alone(clone, template, tmp_path):
+    state, memory = (Path(shutil.copy(file, tmp_path)) for file in template)
+    first, second = clone(state, memory), clone(state, memory)
+    obey(first, "w2")
+    first.api.snapshot(state, memory)
+    first.api.resume()
+    obey(first, "h1 h2")
+    obey(second, "h1 e2")
+    obey(clone(state, memory), "h1 h2")
+
+
+@pytest.mark.emulated
+def test_a_bind_mounted_target_is_written_in_place(spawn, clone, tmp_path):
+    state, outside, inside = tmp_path / "s", tmp_path / "outside", tmp_path / "inside"
+    outside.write_bytes(b"\xff" * 21 * MIB)
+    inside.touch()
+    sh("mount", "--bind", outside, inside)
+    try:
+        vm = spawn(pages_config())
+        obey(vm, "w1 w2")
+        vm.api.snapshot(state, inside)
+        child = clone(state, inside)
+        obey(child, "e0 z1 w3")
+        child.api.snapshot(state, inside)
+        child.api.resume()
+        obey(child, "e1 h2 h3")
+        obey(clone(state, outside), "e0 e1 h2 h3")
+    finally:
+        sh("umount", "--lazy", inside)
+
+
+@pytest.mark.kvm
+def test_unsound_files_are_refused_and_the_process_goes_on(spawn, template, tmp_path):
+    state, memory = template
+    good = state.read_bytes()
+    vm = spawn()
+
+    def refusal(state_bytes: bytes = good, memory_file: Path = memory, **more) -> str:
+        (tmp_path / "s").write_bytes(state_bytes)
+        return vm.api.refused("PUT", "/snapshot/load", load_request(tmp_path / "s", memory_file, **more))
+
+    def forged(field: str, value: bytes, offset: int = 0) -> str:
+        file = StateFile(state)
+        file.field(field)[offset : offset + len(value)] = value
+        return refusal(file.save(tmp_path / "s").read_bytes())
+
+    assert "not the state file" in refusal(b"")
+    assert "truncated" in refusal(good[:20])
+    assert "truncated" in refusal(good[:-1])
+    assert "checksum" in refusal(good[:900] + bytes([good[900] ^ 1]) + good[901:])
+    assert "version 2" in refusal(good[:8] + b"\2" + good[9:])
+    assert "Firecracker" in refusal(b"\0" + struct.pack("<Q", 0x0710198486640000) + bytes(100))
+
+    assert "1 to 64 vCPUs" in forged("machine/vcpu_count", b"\x41")
+    assert "lacks vCPU 1" in forged("machine/vcpu_count", b"\2")
+    assert "outside memory" in forged("drive/transport/queues", struct.pack("<Q", 32 * MIB - 16))
+    assert "power of two" in forged("drive/transport/queues", b"\3", 24)
+    assert "KVM_SET_SREGS" in forged("vcpu/state/sregs", b"\xff" * 8, 224)
+    assert "NoSu" in forged("vcpu/state/cpuid", b"NoSu", 16)
+    assert "lacks" in forged("vcpu/state/cpuid", b"\xff" * 8, 40 + 20)
+    assert "different snapshots" in forged("snapshot/id", b"other")
+
+    (tmp_path / "short").write_bytes(bytes(MIB))
+    assert "truncated" in refusal(memory_file=tmp_path / "short")
+    os.truncate(tmp_path / "short", 32 * MIB)
+    assert "lacks the mark" in refusal(memory_file=tmp_path / "short")
+    assert 'no drive "other"' in refusal(drive_overrides=[{"drive_id": "other", "ephemeral": True}])
+
+    assert vm.api.get("/vm/config")["drives"] == []
+    vm.api.restore(state, memory)
+    obey(vm, "h1 g0")
+
+
+@pytest.mark.kvm
+def test_another_tsc_rate_is_scaled_or_refused_by_name(spawn, template, tmp_path):
+    file = StateFile(template[0])
+    rate = int.from_bytes(file.field("vcpu/state/tsc_khz"), "little") * 3 // 4
+    file.field("vcpu/state/tsc_khz")[:] = struct.pack("<I", rate)
+    vm = spawn()
+    status, reply = vm.api.call("PUT", "/snapshot/load", load_request(file.save(tmp_path / "s"), template[1]))
+    if status == 204:
+        vm.api.snapshot(tmp_path / "s", tmp_path / "m")
+        assert StateFile(tmp_path / "s").field("vcpu/state/tsc_khz") == struct.pack("<I", rate)
+    else:
+        assert f"TSC runs at {rate} kHz" in reply["fault_message"]
+
+
+@pytest.mark.kvm
+def test_no_console_byte_is_lost_or_doubled_across_snapshots(spawn, clone, tmp_path):
+    vm, console = spawn(small_config("probe", "mode=tick", memory=32)), ""
+    for _ in range(5):
+        vm.expect(r"TICK \d+\nTICK")
+        vm.api.snapshot(tmp_path / "s", tmp_path / "m")
+        console += vm.console
+        vm.close()
+        vm = clone(tmp_path / "s", tmp_path / "m")
+    lines = console.split("\n")[1:-1]
+    assert lines == [f"TICK {number}" for number in range(len(lines))]
+
+
+@pytest.mark.kvm
+def test_a_config_file_restores(spawn, template):
+    obey(spawn({"snapshot": load_request(*template)}, api=False), "h1 g0")
+
+
+@pytest.mark.kvm
+def test_clones_get_their_own_drives(spawn, clone, tmp_path):
+    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
+    vm = spawn(pages_config(drives=[drive(disk)]))
+    obey(vm, "p1")
+    vm.api.snapshot(state, memory)
+    assert "another VM" in spawn().api.refused("PUT", "/snapshot/load", load_request(state, memory))
+
+    private = [clone(state, memory, drive_overrides=[{"drive_id": "disk", "ephemeral": True}]) for _ in range(2)]
+    moved = clone(state, memory, drive_overrides=[{"drive_id": "disk", "path_on_host": image(tmp_path / "other")}])
+    obey(private[0], "g1 p2")
+    obey(moved, "g0 p3")
+    obey(private[1], "g1")
+    assert (disk.read_bytes()[0], (tmp_path / "other").read_bytes()[0]) == (1, 3)
+    assert sorted(os.listdir(tmp_path)) == ["disk", "m", "other", "s"]
+
+
+@pytest.mark.kvm
+def test_a_snapshot_keeps_an_ephemeral_drives_contents(spawn, clone, tmp_path):
+    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
+    vm = spawn(pages_config(drives=[drive(disk, ephemeral=True)]))
+    obey(vm, "p1")
+    vm.api.snapshot(state, memory)
+    vm.api.resume()
+    obey(vm, "p2")
+    assert disk.read_bytes()[0] == 0
+    assert data_bytes(state) < MIB
+    disk.unlink()
+    for _ in range(2):
+        obey(clone(state, memory), "g1 p3 g3")
+
+
+@pytest.mark.emulated
+def test_an_ephemeral_drive_is_a_reflink_where_there_are_any(spawn, clone, tmp_path):
+    with open(tmp_path / "xfs", "wb") as file:
+        file.truncate(300 * MIB)
+    sh("mkfs.xfs", "-q", tmp_path / "xfs")
+    with mounted(tmp_path / "mount", "-o", "loop", tmp_path / "xfs") as folder:
+        (folder / "disk").write_bytes(b"\5" * 16 * MIB)
+        os.sync()
+        before = shutil.disk_usage(folder).used
+        vm = spawn(pages_config(drives=[drive(folder / "disk", ephemeral=True)]))
+        obey(vm, "g5 p1")
+        vm.api.snapshot(folder / "s", folder / "m")
+        obey(clone(folder / "s", folder / "m"), "g1")
+        assert shutil.disk_usage(folder).used - before < 8 * MIB
+
+
+@pytest.fixture
+def served(spawn, template) -> Iterator[tuple[Vmm, subprocess.Popen]]:
+    """A clone whose pages come from a handler, and that handler."""
+    vm = spawn()
+    with fault_handler(vm.dir / "uffd", template[1]) as handler:
+        vm.api.restore(*template, mem_backend={"backend_type": "Uffd", "backend_path": vm.dir / "uffd"})
+        yield vm, handler
+
+
+@pytest.mark.kvm
+def test_a_fault_handler_supplies_the_pages(served, clone, tmp_path):
+    vm, handler = served
+    (region,) = json.loads(handler.stdout.readline())
+    assert region.pop("base_host_virt_addr") % 4096 == 0
+    assert region == {"size": 32 * MIB, "offset": 0, "page_size": 4096, "page_size_kib": 4096}
+    obey(vm, "g0 w2")
+    vm.api.snapshot(tmp_path / "s", tmp_path / "m")
+    obey(clone(tmp_path / "s", tmp_path / "m"), "h1 h2")
+
+
+@pytest.mark.kvm
+def test_the_vmm_ends_when_its_fault_handler_dies(served):
+    vm, handler = served
+    obey(vm, "w2")
+    handler.kill()
+    assert vm.wait() == 1
+    assert "page-fault handler" in vm.stderr
+    assert not vm.api.path.exists()
+
+
+def unpack_fixture(folder: Path) -> tuple[Path, Path]:
+    for name in "state", "memory":
+        (folder / name).write_bytes(lzma.decompress((FIXTURE / f"{name}.xz").read_bytes()))
+    return folder / "state", folder / "memory"
+
+
+def test_version_1_can_be_inspected(tmp_path):
+    state, memory = unpack_fixture(tmp_path)
+    mark = memory.read_bytes()[MARK_OFFSET + 8 : MARK_OFFSET + 24].hex()
+    assert mark in sh(VMM, "snapshot", "inspect", state)
+    shown = json.loads(sh(VMM, "snapshot", "inspect", "--json", state))
+    assert shown["id"] == mark
+    assert shown["config"]["drives"][0]["ephemeral"]
+
+
+@pytest.mark.emulated
+def test_version_1_restores(spawn, network, tmp_path):
+    """It has a device of every kind, and was taken on the emulated processor, whose TSC runs at its host's rate."""
+    state, memory = unpack_fixture(tmp_path)
+    here = spawn(pages_config())
+    here.api.snapshot(tmp_path / "s", tmp_path / "m")
+    file = StateFile(state)
+    file.field("vcpu/state/tsc_khz")[:] = StateFile(tmp_path / "s").field("vcpu/state/tsc_khz")
+    make_tap()
+    vm = spawn()
+    (vm.dir / "pmem").write_bytes(bytes(2 * MIB))
+    vm.api.restore(file.save(state), memory)
+    obey(vm, "h1 e2 g7 p8 g8")
+    assert all(vm.api.get("/vm/config")[key] for key in ("pmem", "vsock", "entropy", "balloon", "mmds-config"))
