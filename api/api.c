@@ -1,7 +1,5 @@
 #include "api/api.h"
 
-#include <stdio.h>
-
 int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error)
 {
 	struct vmm_serial serial = {
@@ -40,7 +38,7 @@ void api_close(struct api *api)
 	api->metadata_server = NULL;
 	vmm_destroy(api->vm);
 	api->vm = NULL;
-	api->vsock_path[0] = '\0';
+	socket_file_note(&api->vsock, NULL);
 	mmds_store_destroy(&api->metadata);
 	metrics_close(&api->metrics);
 }
@@ -51,7 +49,8 @@ int api_start(struct api *api, const struct vmm_snapshot_load *snapshot, struct 
 
 	api->starting();
 	result = snapshot ? vmm_snapshot_load(api->vm, snapshot, error) : vmm_start(api->vm, error);
-	api_note_vsock(api);
+	if (snapshot)
+		api_note_vsock(api);
 	api->start_ended(result == 0);
 	if (!result)
 		metrics_flush(api);
@@ -67,5 +66,5 @@ void api_note_vsock(struct api *api)
 {
 	const struct vmm_vsock *vsock = vmm_get_config(api->vm)->vsock;
 
-	snprintf(api->vsock_path, sizeof(api->vsock_path), "%s", vsock && vsock->uds_path ? vsock->uds_path : "");
+	socket_file_note(&api->vsock, vsock ? vsock->uds_path : NULL);
 }

@@ -1,10 +1,9 @@
 /* One VM as the routes and the config file see it. All of it belongs to the main thread, and needs a real error. */
 #pragma once
 
-#include <sys/un.h>
-
 #include "api/metrics.h"
 #include "api/mmds_server.h"
+#include "api/socket_file.h"
 
 /* The release of Firecracker whose API this is. */
 #define API_LEVEL "1.17.0"
@@ -24,8 +23,7 @@ struct api {
 	struct mmds_server *metadata_server; /* for start_ended to set */
 	struct metrics metrics;
 	bool machine_set;
-	/* The vsock device's socket, or "". A signal handler may read it, since it cannot ask the library. */
-	char vsock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path)];
+	struct socket_file vsock; /* for a signal handler, which cannot ask the library */
 };
 
 int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error);

@@ -166,7 +166,8 @@ int put_vsock(struct call *call, struct vmm_error *error)
 
 	if (!result)
 		result = vmm_set_vsock(call->api->vm, &vsock, error);
-	api_note_vsock(call->api);
+	if (!result)
+		api_note_vsock(call->api);
 	call->deprecated = call_value(call, "vsock_id");
 	return result;
 }

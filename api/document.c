@@ -163,9 +163,13 @@ int document_load(const char *path, size_t limit, enum document_kind kind, json_
 
 json_t *document_string(const char *text)
 {
-	json_t *string = text ? json_string(text) : json_null();
-	AUTO_FREE char *plain = string ? NULL : strdup(text);
+	AUTO_FREE char *plain = NULL;
+	json_t *string;
 
+	if (!text)
+		return json_null();
+	string = json_string(text);
+	plain = string ? NULL : strdup(text);
 	if (!plain)
 		return string;
 	for (char *c = plain; *c; c++)

@@ -5,6 +5,7 @@
  */
 #include "api/http.h"
 
+#include <string.h>
 #include <sys/socket.h>
 
 #include "base/util.h"
@@ -30,6 +31,11 @@ void http_note_client(void *context, struct MHD_Connection *connection, void **s
 		LIST_REMOVE(client, link);
 		free(client);
 	}
+}
+
+size_t http_keep_escapes(UNUSED void *context, UNUSED struct MHD_Connection *connection, char *text)
+{
+	return strlen(text);
 }
 
 void http_run(struct MHD_Daemon *daemon, struct http_clients *clients)

@@ -114,12 +114,6 @@ static void on_completed(UNUSED void *context, UNUSED struct MHD_Connection *con
 	*state = NULL;
 }
 
-/* No route has an escape in it, and a decoded %00 would cut a path short. */
-static size_t keep_escapes(UNUSED void *context, UNUSED struct MHD_Connection *connection, char *text)
-{
-	return strlen(text);
-}
-
 bool server_prepare(const struct server *server, struct pollfd waits[SERVER_POLL_COUNT])
 {
 	MHD_UNSIGNED_LONG_LONG timeout;
@@ -152,7 +146,7 @@ int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUN
 			MHD_USE_EPOLL | MHD_USE_SUPPRESS_DATE_NO_CLOCK, 0, NULL, NULL, on_request, server,
 			MHD_OPTION_LISTEN_SOCKET, server->listener, MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS,
 			MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
-			NULL, MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL, MHD_OPTION_NOTIFY_CONNECTION,
+			NULL, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL, MHD_OPTION_NOTIFY_CONNECTION,
 			http_note_client, &server->clients, MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the API's server");

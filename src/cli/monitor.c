@@ -16,16 +16,15 @@
 #include "jail/landlock.h"
 #include "jail/seccomp.h"
 
-/* Static, since a signal handler reads them. */
+/* Static, since the signal handlers and the hooks have no argument for them. */
 static struct api api = { .metrics.fd = -1 };
-static const char *volatile api_socket;
+static struct socket_file api_socket;
+static bool has_api;
 
 static void remove_traces(int signal)
 {
-	if (api_socket)
-		unlink(api_socket);
-	if (*api.vsock_path)
-		unlink(api.vsock_path);
+	socket_file_remove(&api_socket);
+	socket_file_remove(&api.vsock);
 	metrics_report_signal(&api.metrics, signal);
 }
 
@@ -46,7 +45,7 @@ static int confine_metadata_thread(UNUSED void *context)
 /* With no API, nothing can ask for another file. */
 static int give_up_files(struct vmm_error *error)
 {
-	const char *sockets[] = { *api.vsock_path ? api.vsock_path : NULL, NULL };
+	const char *sockets[] = { *api.vsock.path ? api.vsock.path : NULL, NULL };
 	int result = landlock_confine(sockets, error);
 
 	if (result != -ENOSYS)
@@ -71,7 +70,7 @@ static void on_start_ended(bool started)
 		return;
 	}
 	require(mmds_server_start(&metadata, &api.metadata_server, &error), NULL, &error);
-	if (!api_socket)
+	if (!has_api)
 		require(give_up_files(&error), NULL, &error);
 	require(seccomp_confine(ROLE_CONTROL, &error), NULL, &error);
 }
@@ -172,6 +171,7 @@ static void confine(const struct flags *flags)
 	require(seccomp_confine(ROLE_STARTING, &error), NULL, &error);
 }
 
+/* A guest may end at once, and the reply that says that it has started is still sent. */
 static void serve_until_the_end(struct server *server, struct vmm_exit *end)
 {
 	struct pollfd waits[SERVER_POLL_COUNT + 1];
@@ -186,7 +186,7 @@ static void serve_until_the_end(struct server *server, struct vmm_exit *end)
 		if (poll(waits, ARRAY_SIZE(waits), busy ? 0 : timeout) < 0 && errno != EINTR)
 			require(error_errno(&error, "cannot wait for the guest"), NULL, &error);
 		require(server_run(server, waits, &error), NULL, &error);
-	} while (!guest->revents || vmm_wait(api.vm, 0, end) < 0);
+	} while (!guest->revents || server_prepare(server, waits) || vmm_wait(api.vm, 0, end) < 0);
 }
 
 static enum process_status status_of(enum vmm_exit_reason reason)
@@ -204,10 +204,11 @@ void monitor_run(const struct flags *flags)
 
 	prepare_process();
 	open_logger(flags);
-	if (!flags->no_api) {
+	has_api = !flags->no_api;
+	if (has_api) {
 		server.listener = unix_listen(flags->api_sock, &error);
 		require(server.listener, "--api-sock", &error);
-		api_socket = flags->api_sock;
+		socket_file_note(&api_socket, flags->api_sock);
 	}
 	open_api(flags);
 	confine(flags);

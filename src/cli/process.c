@@ -109,9 +109,11 @@ static void on_end_signal(int signal)
 
 static void on_fatal_signal(int signal, siginfo_t *info, UNUSED void *context)
 {
-	const char *thread = thread_name() ? thread_name() : on_main_thread ? "main" : "unnamed";
+	const char *thread = thread_name() ? thread_name() : seccomp_thread_name();
 	int status = BY_SIGNAL;
 
+	if (!thread)
+		thread = on_main_thread ? "main" : "unnamed";
 	for (size_t i = 0; i < ARRAY_SIZE(fatal_signals); i++)
 		if (fatal_signals[i].signal == signal)
 			status = fatal_signals[i].status;
