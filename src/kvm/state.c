@@ -236,10 +236,10 @@ static int match_tsc_rate(const struct kvm *kvm, const struct kvm_vcpu *vcpu, ui
 {
 	int64_t host = kvm_state_tsc_khz(vcpu);
 
-	if (llabs(host - wanted) * 1000000 <= host * TSC_TOLERANCE_PPM)
+	/* The guest of a host with an unstable TSC never relied on a rate. */
+	if (!wanted || llabs(host - wanted) * 1000000 <= host * TSC_TOLERANCE_PPM)
 		return 0;
-	if (!wanted || !kvm_capability(kvm, KVM_CAP_TSC_CONTROL) ||
-	    kvm_ioctl(vcpu->fd, KVM_SET_TSC_KHZ, wanted, error) < 0)
+	if (!kvm_capability(kvm, KVM_CAP_TSC_CONTROL) || kvm_ioctl(vcpu->fd, KVM_SET_TSC_KHZ, wanted, error) < 0)
 		return error_set(error, ENOTSUP,
 				 "the guest's TSC runs at %u kHz, and this host cannot scale its %d kHz", wanted,
 				 (int)host);

@@ -173,6 +173,13 @@ static struct throttle *find_throttle(struct vm_device *device, UNUSED enum vmm_
 	return block_throttle(device->virtio);
 }
 
+static int lasting_image(const struct vm_device *device)
+{
+	const struct vmm_drive *config = device->config;
+
+	return config->is_read_only || config->ephemeral ? -1 : vm_drive_image(device).fd;
+}
+
 static bool is_root(const void *config)
 {
 	return ((const struct vmm_drive *)config)->is_root_device;
@@ -210,6 +217,7 @@ const struct device_kind drive_kind = {
 	.close = close_drive,
 	.attach = attach_drive,
 	.throttle = find_throttle,
+	.lasting_image = lasting_image,
 	.is_root = is_root,
 };
 
@@ -219,13 +227,14 @@ int vmm_set_drive(struct vmm *vm, const struct vmm_drive *drive, struct vmm_erro
 }
 
 /* The guest's next flush goes to the new image, so what it wrote to the old one is flushed here. */
-static void retire(struct vmm *vm, const struct vmm_drive *config, struct image *image)
+static void retire_image(struct vmm *vm, const struct vm_device *device)
 {
-	bool durable = !config->is_read_only && !config->ephemeral && config->cache_type == VMM_CACHE_WRITEBACK;
+	const struct vmm_drive *config = device->config;
+	int fd = config->cache_type == VMM_CACHE_WRITEBACK ? lasting_image(device) : -1;
 
-	if (durable && fdatasync(image->backing.fd) < 0)
-		log_error(&vm->log, "drive %s: cannot flush its former image: %s", config->drive_id, error_text(errno));
-	image_free(vm, image);
+	if (fd >= 0 && fdatasync(fd) < 0)
+		log_error(&vm->log, "drive %s: cannot flush its former image: %s", device->id, error_text(errno));
+	image_free(vm, device->host);
 }
 
 int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_host, struct vmm_error *error)
@@ -251,7 +260,7 @@ int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_h
 		return result;
 	}
 
-	retire(vm, config, device->host);
+	retire_image(vm, device);
 	free(device->config);
 	*device = (struct vm_device){ &drive_kind, config->drive_id, config, image, device->virtio };
 	config = NULL;

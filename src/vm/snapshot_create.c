@@ -39,30 +39,30 @@ static void save_summary(struct snapshot *snapshot, bool diff)
 	state_save(&snapshot->writer, "snapshot", &snapshot_summary_table, &summary);
 }
 
-/* The guest believes that its completed writes are on its disks, so they have to last as long as the snapshot. */
-static int save_image(struct snapshot *snapshot, const struct vm_device *device, struct vmm_error *error)
+static void save_ephemeral(struct snapshot *snapshot, const struct vm_device *device)
 {
-	const struct vmm_drive *config = device->config;
-	struct file_range image = vm_drive_image(device);
+	struct file_range *image = &snapshot->images[snapshot->image_count++];
 
-	if (config->ephemeral) {
-		snapshot->images[snapshot->image_count++] = image;
-		state_save(&snapshot->writer, "image", &snapshot_image_table, &image.length);
-	} else if (!config->is_read_only && fdatasync(image.fd) < 0) {
-		return error_errno(error, "cannot flush the drive \"%s\"", device->id);
-	}
-	return 0;
+	*image = vm_drive_image(device);
+	state_save(&snapshot->writer, "image", &snapshot_image_table, &image->length);
 }
 
 static int save_device(struct snapshot *snapshot, const struct vm_device *device, struct vmm_error *error)
 {
-	size_t section = state_begin(&snapshot->writer, device->kind->name);
-	int result = device->kind == &drive_kind ? save_image(snapshot, device, error) : 0;
+	const struct device_kind *kind = device->kind;
+	size_t section = state_begin(&snapshot->writer, kind->name);
+	int image = kind->lasting_image ? kind->lasting_image(device) : -1;
 
-	state_save(&snapshot->writer, "config", device->kind->config_table, device->config);
+	if (kind == &drive_kind && ((const struct vmm_drive *)device->config)->ephemeral)
+		save_ephemeral(snapshot, device);
+	state_save(&snapshot->writer, "config", kind->config_table, device->config);
 	virtio_save(device->virtio, &snapshot->writer);
 	state_end(&snapshot->writer, section);
-	return result;
+
+	/* The guest believes that its completed writes are there, so they have to last as long as the snapshot. */
+	if (image >= 0 && fdatasync(image) < 0)
+		return error_errno(error, "cannot flush the %s \"%s\"", kind->name, device->id);
+	return 0;
 }
 
 static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *error)

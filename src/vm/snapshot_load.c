@@ -201,6 +201,7 @@ static int map_file(struct machine *machine, const char *path, struct snapshot_m
 {
 	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, error);
 	uint64_t size = 0;
+	int result;
 
 	if (fd < 0)
 		return fd;
@@ -209,8 +210,8 @@ static int map_file(struct machine *machine, const char *path, struct snapshot_m
 				 "the memory file \"%s\" is truncated or not this snapshot's: it has %" PRIu64
 				 " bytes, not %" PRIu64,
 				 path, size, machine->memory.ram_size);
-	*mark = snapshot_mark_read(fd);
-	return memory_map_file(&machine->memory, fd, error);
+	result = snapshot_mark_read(fd, mark, error);
+	return result < 0 ? result : memory_map_file(&machine->memory, fd, error);
 }
 
 static int connect_handler(struct machine *machine, const char *path, struct snapshot_mark *mark,

@@ -25,13 +25,15 @@ static bool is_mark(const struct snapshot_mark *mark)
 	return !memcmp(mark->magic, MARK_MAGIC, sizeof(mark->magic));
 }
 
-struct snapshot_mark snapshot_mark_read(int fd)
+int snapshot_mark_read(int fd, struct snapshot_mark *mark, struct vmm_error *error)
 {
-	struct snapshot_mark mark;
+	int result = fd_read_at(fd, mark, sizeof(*mark), MARK_OFFSET);
 
-	if (fd_read_at(fd, &mark, sizeof(mark), MARK_OFFSET) < 0 || !is_mark(&mark))
-		return (struct snapshot_mark){ 0 };
-	return mark;
+	if (result < 0 && result != -ENODATA)
+		return error_set(error, -result, "cannot read the memory file: %s", error_text(-result));
+	if (result < 0 || !is_mark(mark))
+		*mark = (struct snapshot_mark){ 0 };
+	return 0;
 }
 
 int snapshot_mark_check(const struct snapshot_mark *mark, struct snapshot_id id, struct vmm_error *error)
@@ -119,11 +121,15 @@ static int write_diff(const struct memory *memory, struct file_draft *draft, str
 int snapshot_memory_write(const struct memory *memory, struct file_draft *draft, struct snapshot_id id,
 			  struct snapshot_id since, struct vmm_error *error)
 {
-	struct snapshot_mark base = snapshot_mark_read(draft->old_fd);
+	struct snapshot_mark base = { 0 };
 	uint64_t size = 0;
+	int result;
 
 	if (snapshot_id_is_none(since))
 		return file_draft_check(draft, write_whole(memory, draft, id), error);
+	result = draft->old_fd < 0 ? 0 : snapshot_mark_read(draft->old_fd, &base, error);
+	if (result < 0)
+		return result;
 
 	/* A file with this very id is what an earlier attempt left, and taking the same pages again completes it. */
 	fd_size(draft->old_fd, &size);
@@ -150,10 +156,12 @@ static void layer_close(struct layer *layer)
 
 static int layer_open(struct layer *layer, const char *path, struct vmm_error *error)
 {
+	int result;
+
 	layer->fd = fd_open_file(path, O_RDONLY, error);
-	if (layer->fd < 0)
-		return layer->fd;
-	layer->mark = snapshot_mark_read(layer->fd);
+	result = layer->fd < 0 ? layer->fd : snapshot_mark_read(layer->fd, &layer->mark, error);
+	if (result < 0)
+		return result;
 	if (!is_mark(&layer->mark) || fd_size(layer->fd, &layer->size) < 0)
 		return error_set(error, EBADMSG, "\"%s\" is not the memory file of a vmm snapshot", path);
 	return 0;

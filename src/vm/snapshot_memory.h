@@ -29,4 +29,4 @@ int snapshot_memory_write(const struct memory *memory, struct file_draft *draft,
 int snapshot_mark_check(const struct snapshot_mark *mark, struct snapshot_id id, struct vmm_error *error);
 
 /* Gives zeros for a file that has no mark. */
-struct snapshot_mark snapshot_mark_read(int fd);
+int snapshot_mark_read(int fd, struct snapshot_mark *mark, struct vmm_error *error);

@@ -42,9 +42,10 @@ static int add_root_arguments(const struct vmm_config *config, struct cmdline *l
 	if (drive && drive->is_root_device)
 		return cmdline_add(line, error, "root=%s%s %s", drive->partuuid ? "PARTUUID=" : "/dev/vda",
 				   drive->partuuid ? drive->partuuid : "", drive->is_read_only ? "ro" : "rw");
+	/* Linux finds persistent memory in the background. */
 	for (uint32_t i = 0; config->pmems[i]; i++)
 		if (config->pmems[i]->root_device)
-			return cmdline_add(line, error, "root=/dev/pmem%u %s", i,
+			return cmdline_add(line, error, "root=/dev/pmem%u %s rootwait=10", i,
 					   config->pmems[i]->read_only ? "ro" : "rw");
 	return 0;
 }
