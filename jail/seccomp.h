@@ -31,7 +31,8 @@ int seccomp_thread_start(void *context, enum vmm_thread thread);
 /* The calling thread's name if it has been through seccomp_thread_start, after which it could not ask; else NULL. */
 const char *seccomp_thread_name(void);
 
-/* Makes seccomp_confine and seccomp_thread_start do nothing, as they do anyway under a sanitizer. Call it before there are threads. */
+/* Makes seccomp_confine and seccomp_thread_start do nothing, as they do anyway under a sanitizer. Call it before there
+ * are threads. */
 void seccomp_disable(void);
 
 /* Puts a user's own filter on the calling thread and on those that it will make, beside ours. Call it first. */

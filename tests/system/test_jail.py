@@ -167,7 +167,9 @@ def test_a_leader_of_a_terminal_session_leaves_no_hangup(base, flags):
         assert vm.api.get("/")["state"] == "Not started"
 
 
-@pytest.mark.parametrize("place", ["vmm", "vmm/one", "vmm/one/root", *(f"vmm/one/root/{n}" for n in ("dev", "dev/net", "run"))])
+@pytest.mark.parametrize(
+    "place", ["vmm", "vmm/one", "vmm/one/root", *(f"vmm/one/root/{n}" for n in ("dev", "dev/net", "run"))]
+)
 def test_a_link_in_place_of_a_folder_is_refused(base, place):
     (base / "victim").mkdir()
     (base / place).parent.mkdir(parents=True, exist_ok=True)

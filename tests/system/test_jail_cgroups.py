@@ -54,7 +54,9 @@ def settings(*lines: str) -> list[str]:
 def test_version_2_is_detected_and_a_key_may_have_two_dots(base):
     with Jailed(base, *settings("memory.swap.max=0", "pids.max=50", "cgroup.max.depth=3", "cpuset.cpus=0")) as vm:
         assert cgroups(vm.pid) == {"": "/vmm/one"}
-        found = [(UNIFIED / "vmm/one" / name).read_text() for name in ("memory.swap.max", "pids.max", "cgroup.max.depth")]
+        found = [
+            (UNIFIED / "vmm/one" / name).read_text() for name in ("memory.swap.max", "pids.max", "cgroup.max.depth")
+        ]
         assert found == ["0\n", "50\n", "3\n"]
 
 
