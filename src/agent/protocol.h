@@ -193,21 +193,23 @@ struct place {
 	int parent;
 	char name[256];
 	const char *path; /* for messages */
+	bool follow;      /* the name may be a symbolic link to what is meant */
 };
 
-/* Opens the directory that holds path, making what is missing of it. Unless follow is set, a relative path may not lead
- * through a symbolic link, and its last part may only be a directory, a regular file or absent. */
-int place_open(struct place *place, const char *path, bool follow, struct vmm_error *error);
+enum {
+	PLACE_CREATE = 1, /* make the directories above it that are missing */
+	PLACE_FOLLOW = 2, /* else no link below the current directory is followed: an earlier guest may have left it */
+};
+int place_open(struct place *place, const char *path, unsigned int flags, struct vmm_error *error);
 
-/* Sends directories, regular files and symbolic links, and leaves out the rest. With follow, path itself may be a link
- * to what is meant. */
-int tree_send(struct channel *channel, const char *path, bool follow, struct vmm_error *error);
+/* Sends directories, regular files and symbolic links, and leaves out the rest. */
+int tree_send(struct channel *channel, const struct place *place, struct vmm_error *error);
 
 struct tree_rules {
-	uint64_t budget; /* bytes that may still be written; each entry costs TREE_ENTRY_COST more */
-	uid_t uid;       /* the owner of what is made; -1 for the caller */
+	uint64_t budget;    /* bytes that may still be written; each entry costs TREE_ENTRY_COST more */
+	mode_t permissions; /* those that an entry may have */
+	uid_t uid;          /* the owner of what is made; -1 for the caller */
 	gid_t gid;
-	bool follow; /* the place itself may be a link to a directory */
 };
 #define TREE_ENTRY_COST (4 * KIB)
 #define TREE_MAX_DEPTH 128

@@ -99,7 +99,7 @@ static int settle(struct session *session)
 		return 0;
 	session->settled = true;
 	result = user_find(session->user, &session->command.user, &session->error)
-			 ?: place_open(&place, session->workdir, true, &session->error);
+			 ?: place_open(&place, session->workdir, PLACE_CREATE | PLACE_FOLLOW, &session->error);
 	if (result)
 		return result;
 	is_ours = !mkdirat(place.parent, place.name, 0755) || !strcmp(session->workdir, DEFAULT_WORKDIR);
@@ -113,9 +113,10 @@ static int copy_in(struct session *session, const struct frame *frame)
 {
 	AUTO_FREE char *path = strndup(frame->payload, frame->length);
 	const struct user *user = &session->command.user;
-	struct tree_rules rules = { UINT64_MAX, user->uid, user->gid, true };
+	struct tree_rules rules = { UINT64_MAX, ACCESSPERMS, user->uid, user->gid };
 	struct place place;
-	int result = path ? place_open(&place, path, true, &session->error) : error_no_memory(&session->error);
+	int result = path ? place_open(&place, path, PLACE_CREATE | PLACE_FOLLOW, &session->error)
+			  : error_no_memory(&session->error);
 
 	if (!result) {
 		result = tree_receive(&session->channel, &place, &rules, &session->error);
@@ -128,12 +129,15 @@ static int copy_in(struct session *session, const struct frame *frame)
 static int copy_out(struct session *session, const struct frame *frame)
 {
 	AUTO_FREE char *path = strndup(frame->payload, frame->length);
+	struct place place;
+	int result = path ? place_open(&place, path, PLACE_FOLLOW, &session->error) : error_no_memory(&session->error);
 
-	if (!path)
-		return error_no_memory(&session->error);
-	if (tree_send(&session->channel, path, true, &session->error) < 0)
-		return channel_send_string(&session->channel, FRAME_FAILURE, RUN_FAILED, session->error.message);
-	return 0;
+	if (!result) {
+		result = tree_send(&session->channel, &place, &session->error);
+		close(place.parent);
+	}
+	return result < 0 ? channel_send_string(&session->channel, FRAME_FAILURE, RUN_FAILED, session->error.message)
+			  : 0;
 }
 
 static int start(struct session *session, const struct frame *frame)

@@ -5,7 +5,7 @@
  * - a directory is opened without following links, and whatever else had its name is removed first;
  * - a file or link is made under a passing name and renamed, so nothing that exists is ever opened for writing: not a
  *   symbolic link, a hard link, a FIFO or a device;
- * - there is no frame for a device or a hard link, and a mode loses all but its nine permission bits;
+ * - there is no frame for a device or a hard link, and a mode keeps only the permissions that the rules allow;
  * - a directory that was already there keeps its mode.
  */
 #include <fcntl.h>
@@ -68,7 +68,7 @@ static bool parse_entry(const struct frame *frame, struct entry *entry)
 
 	*entry = (struct entry){
 		.type = frame->type,
-		.mode = frame->value & ACCESSPERMS,
+		.mode = frame->value,
 		.times = { { .tv_nsec = UTIME_OMIT }, { wire.modified_s, (long)wire.modified_ns } },
 		.target = frame_string(&rest),
 	};
@@ -147,7 +147,7 @@ static int write_leaf(struct receiver *receiver, int parent, const struct entry 
 
 static int enter_folder(struct receiver *receiver, int parent, const struct entry *entry)
 {
-	int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (receiver->rules->follow && !receiver->depth ? 0 : O_NOFOLLOW);
+	int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (receiver->place->follow && !receiver->depth ? 0 : O_NOFOLLOW);
 	struct folder folder = { .entry = *entry };
 
 	if (receiver->depth == TREE_MAX_DEPTH)
@@ -186,6 +186,7 @@ static int step(struct receiver *receiver)
 		return leave_folder(receiver);
 	if (!parse_entry(&frame, &entry))
 		return -EPROTO;
+	entry.mode &= ACCESSPERMS & receiver->rules->permissions;
 	if (!receiver->depth)
 		memcpy(entry.name, receiver->place->name, sizeof(entry.name));
 	return charge(receiver, TREE_ENTRY_COST)
@@ -206,45 +207,5 @@ int tree_receive(struct channel *channel, const struct place *place, struct tree
 	while (!result && receiver->depth);
 	while (receiver->depth)
 		close(receiver->folders[--receiver->depth].fd);
-	return result;
-}
-
-static int descend(struct place *place, bool follow, struct vmm_error *error)
-{
-	int flags = O_PATH | O_DIRECTORY | O_CLOEXEC | (follow ? 0 : O_NOFOLLOW);
-	AUTO_CLOSE int above = place->parent;
-
-	place->parent = openat(above, place->name, flags);
-	if (place->parent < 0 && errno == ENOENT && (!mkdirat(above, place->name, 0777) || errno == EEXIST))
-		place->parent = openat(above, place->name, flags);
-	if (place->parent < 0 && errno == ENOTDIR && !follow)
-		return error_set(error, ENOTDIR,
-				 "cannot write \"%s\": \"%s\" is a file or a symbolic link; name the real path",
-				 place->path, place->name);
-	return place->parent < 0 ? error_errno(error, "cannot write \"%s\"", place->path) : 0;
-}
-
-int place_open(struct place *place, const char *path, bool follow, struct vmm_error *error)
-{
-	struct stat status;
-	int result = 0;
-
-	*place = (struct place){ open(*path == '/' ? "/" : ".", O_PATH | O_CLOEXEC), ".", path };
-	for (const char *part = path + strspn(path, "/"); *part && !result; part += strspn(part, "/")) {
-		size_t length = strcspn(part, "/");
-
-		result = descend(place, follow || *path == '/', error);
-		if (length >= sizeof(place->name))
-			result = error_set(error, ENAMETOOLONG, "a part of \"%s\" is too long", path);
-		snprintf(place->name, sizeof(place->name), "%.*s", (int)length, part);
-		part += length;
-	}
-	if (!result && !follow && !fstatat(place->parent, place->name, &status, AT_SYMLINK_NOFOLLOW) &&
-	    !S_ISDIR(status.st_mode) && !S_ISREG(status.st_mode))
-		result = error_set(error, EINVAL,
-				   "cannot write \"%s\": it is a symbolic link or a special file; name the real path",
-				   path);
-	if (result < 0)
-		fd_close(&place->parent);
 	return result;
 }

@@ -90,9 +90,9 @@ static int visit(struct sender *sender, int parent, const char *name, bool follo
 	if (S_ISLNK(status.st_mode))
 		return send_link(sender, parent, name, &status);
 	if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
-		return sender->depth
-			       ? 0
-			       : error_set(sender->error, EINVAL, "\"%s\" is neither a file nor a directory", name);
+		return sender->depth ? 0
+				     : error_set(sender->error, EINVAL, "\"%s\" is neither a file nor a directory",
+						 sender->path);
 	fd = openat(parent, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | (follow ? 0 : O_NOFOLLOW));
 	if (fd < 0)
 		return cannot_read(sender);
@@ -122,7 +122,7 @@ static int step(struct sender *sender)
 	return visit(sender, dirfd(folder), entry->d_name, false);
 }
 
-int tree_send(struct channel *channel, const char *path, bool follow, struct vmm_error *error)
+int tree_send(struct channel *channel, const struct place *place, struct vmm_error *error)
 {
 	AUTO_FREE struct sender *sender = calloc(1, sizeof(*sender));
 	int result;
@@ -131,8 +131,8 @@ int tree_send(struct channel *channel, const char *path, bool follow, struct vmm
 		return error_no_memory(error);
 	sender->channel = channel;
 	sender->error = error;
-	snprintf(sender->path, sizeof(sender->path), "%s", path);
-	result = visit(sender, AT_FDCWD, path, follow);
+	snprintf(sender->path, sizeof(sender->path), "%s", place->path);
+	result = visit(sender, place->parent, place->name, place->follow);
 	while (!result && sender->depth)
 		result = step(sender);
 	while (sender->depth)

@@ -210,6 +210,12 @@ static int check_together(const struct run_options *options, struct vmm_error *e
 	return 0;
 }
 
+/* getopt_long accepts those, and a later option could then break somebody's script. */
+static bool is_abbreviation(const char *word, const char *name)
+{
+	return word[1] == '-' && strcspn(word + 2, "=") != strlen(name);
+}
+
 /* Returns the next option's row, or NULL at the end of the options or with *result set. */
 static const struct option_row *next_option(enum run_verb verb, int argc, char **argv, int *result,
 					    struct vmm_error *error)
@@ -223,7 +229,7 @@ static const struct option_row *next_option(enum run_verb verb, int argc, char *
 					    rows[i].key };
 	key = getopt_long(argc, argv, "+:de:him:p:tu:w:", table, NULL);
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
-		if (rows[i].key == key && (rows[i].use & verb))
+		if (rows[i].key == key && (rows[i].use & verb) && !is_abbreviation(word, rows[i].name))
 			return &rows[i];
 	if (key == ':')
 		*result = error_set(error, EINVAL, "%s needs a value", word);

@@ -1,5 +1,6 @@
 #include "cli/run/session.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,10 +13,35 @@
 #include "base/fd.h"
 #include "cli/terminal.h"
 
+static int open_source(struct place *place, const char *path, struct vmm_error *error)
+{
+	struct stat status;
+	int result = place_open(place, path, 0, error);
+
+	if (!result && fstatat(place->parent, place->name, &status, AT_SYMLINK_NOFOLLOW) < 0)
+		return error_errno(error, "cannot read \"%s\"", path);
+	if (!result && S_ISLNK(status.st_mode))
+		return error_set(error, ELOOP, "\"%s\" is a symbolic link; name the real path", path);
+	return result;
+}
+
+/* What is there would be replaced, which nobody wants for /dev/null or a link of their own. */
+static int open_destination(struct place *place, const char *path, struct vmm_error *error)
+{
+	struct stat status;
+	int result = place_open(place, path, PLACE_CREATE, error);
+
+	if (!result && !fstatat(place->parent, place->name, &status, AT_SYMLINK_NOFOLLOW) && !S_ISDIR(status.st_mode) &&
+	    !S_ISREG(status.st_mode))
+		return error_set(error, EINVAL, "\"%s\" is a symbolic link or a special file; name the real path",
+				 path);
+	return result;
+}
+
 int session_open(struct session *session, struct watch *watch, struct vmm_error *error)
 {
 	const struct run_options *options = watch->options;
-	struct stat status;
+	int result = 0;
 
 	session->options = options;
 	session->watch = watch;
@@ -27,19 +53,18 @@ int session_open(struct session *session, struct watch *watch, struct vmm_error 
 		session->streams[i].is_sink = i != STDIN_FILENO;
 	}
 
-	for (size_t i = 0; i < options->copy_in.count; i += 2)
-		if (lstat(options->copy_in.items[i], &status) < 0)
-			return error_errno(error, "--copy-in: cannot read \"%s\"", options->copy_in.items[i]);
-	session->destinations = calloc(options->copy_out.count / 2 + 1, sizeof(*session->destinations));
-	if (!session->destinations)
+	session->sources = calloc((options->copy_in.count + options->copy_out.count) / 2 + 1, sizeof(struct place));
+	if (!session->sources)
 		return error_no_memory(error);
-	for (size_t i = 0; i < options->copy_out.count / 2; i++) {
-		int result = place_open(&session->destinations[i], options->copy_out.items[2 * i + 1], false, error);
-
-		if (result < 0)
-			return error_prefix(error, result, "--copy-out");
-	}
-	return 0;
+	session->destinations = session->sources + options->copy_in.count / 2;
+	for (size_t i = 0; i < options->copy_in.count / 2 && !result; i++)
+		result = error_prefix(error, open_source(&session->sources[i], options->copy_in.items[2 * i], error),
+				      "--copy-in");
+	for (size_t i = 0; i < options->copy_out.count / 2 && !result; i++)
+		result = error_prefix(
+			error, open_destination(&session->destinations[i], options->copy_out.items[2 * i + 1], error),
+			"--copy-out");
+	return result;
 }
 
 static int send_machine(struct session *session)
@@ -80,7 +105,7 @@ static int prepare(struct session *session)
 		result = send_settings(&session->channel, session->options);
 	for (size_t i = 0; i < copies->count && !result; i += 2) {
 		result = channel_send_string(&session->channel, FRAME_COPY_IN, 0, copies->items[i + 1])
-				 ?: tree_send(&session->channel, copies->items[i], false, &session->error);
+				 ?: tree_send(&session->channel, &session->sources[i / 2], &session->error);
 		error_prefix(&session->error, result, "--copy-in");
 	}
 	return result;
@@ -196,7 +221,7 @@ static int run_command(struct session *session)
 /* One that is missing does not keep the others in, nor hide the status of a command that failed. */
 static int copy_out(struct session *session)
 {
-	struct tree_rules rules = { session->options->copy_out_limit, (uid_t)-1, (gid_t)-1, false };
+	struct tree_rules rules = { session->options->copy_out_limit, ACCESSPERMS & ~S_IWOTH, (uid_t)-1, (gid_t)-1 };
 
 	for (size_t i = 0; i < session->options->copy_out.count / 2; i++) {
 		int result =

@@ -7,6 +7,7 @@
 struct session {
 	const struct run_options *options;
 	struct watch *watch;
+	struct place *sources;      /* one for each --copy-in */
 	struct place *destinations; /* one for each --copy-out */
 	int status;
 	struct vmm_error error;
@@ -14,8 +15,7 @@ struct session {
 	struct stream streams[STREAM_COUNT];
 };
 
-/* Checks the host's side of each copy, and opens the destinations before the guest can have a say in where their paths
- * lead. */
+/* Opens the host's side of each copy, before the guest can have a say in where its path leads. */
 int session_open(struct session *session, struct watch *watch, struct vmm_error *error);
 
 /* Takes the connection fd and does all that the options ask: the machine if it is the watch's, files in, the command,
