@@ -68,7 +68,7 @@ static int call_host(void)
 			return fd_take(&fd);
 		if (errno != ECONNRESET)
 			return -1;
-		usleep(1000);
+		usleep(50000);
 	}
 }
 

@@ -1,12 +1,12 @@
+#include <sys/inotify.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "agent/agent.h"
-#include "base/clock.h"
 
 #define SCRATCH_DEVICE "/dev/vda"
-#define DEVICE_WAIT_NS (30 * NS_PER_S)
+#define DEVICE_WAIT_MS 60000
 #define PLAIN (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
 static int mount_at(const char *source, const char *target, const char *type, unsigned long flags, const char *options,
@@ -20,17 +20,17 @@ static int mount_at(const char *source, const char *target, const char *type, un
 	return error_errno(error, "the guest cannot mount %s as %s", source, type);
 }
 
-/* The kernel finds pmem devices in the background. */
+/* The kernel finds pmem devices in the background. The watch stays open, since closing one takes long. */
 static int await_device(const char *path, struct vmm_error *error)
 {
-	uint64_t deadline = clock_now() + DEVICE_WAIT_NS;
+	struct pollfd news = { .fd = inotify_init1(IN_CLOEXEC), .events = POLLIN };
+	char events[4 * KIB];
 
-	while (access(path, F_OK) < 0) {
-		if (clock_now() > deadline)
-			return error_set(error, ENOENT,
-					 "the guest's kernel has no driver for %s; try --root-device block", path);
-		usleep(1000);
-	}
+	inotify_add_watch(news.fd, "/dev", IN_CREATE);
+	while (access(path, F_OK) < 0)
+		if (poll(&news, 1, DEVICE_WAIT_MS) <= 0 || read(news.fd, events, sizeof(events)) < 0)
+			return error_set(error, ENOENT, "the guest's kernel has not found %s; try --root-device block",
+					 path);
 	return 0;
 }
 

@@ -19,7 +19,7 @@
 #define GUEST_CID 3
 
 /* Only errors reach the console, since each byte is an exit. The guest has no keyboard to look for. */
-#define KERNEL_ARGS "console=ttyS0 quiet reboot=k,panic_warm panic=-1 i8042.nokbd i8042.noaux i8042.nomux i8042.nopnp"
+#define KERNEL_ARGS "console=ttyS0 quiet reboot=k swiotlb=noforce i8042.nokbd i8042.noaux"
 
 struct image {
 	char path[PATH_MAX]; /* absolute, because a template remembers it */
@@ -120,11 +120,20 @@ static int set_kernel(struct vmm *vm, const struct run_options *options, const s
 	return result ?: vmm_set_boot(vm, &boot, error);
 }
 
+/* They spare a boot thousands of faults. */
+static bool can_use_huge_pages(uint64_t memory)
+{
+	return memory % HUGE_PAGE_BYTES == 0 && !access("/sys/kernel/mm/transparent_hugepage", F_OK);
+}
+
 static int boot(struct vmm *vm, const struct run_options *options, const struct vmm_net *net, struct vmm_error *error)
 {
-	struct vmm_machine machine = { .size = sizeof(machine),
-				       .mem_size_mib = options->memory / MIB,
-				       .vcpu_count = options->cpus };
+	struct vmm_machine machine = {
+		.size = sizeof(machine),
+		.mem_size_mib = options->memory / MIB,
+		.vcpu_count = options->cpus,
+		.huge_pages = can_use_huge_pages(options->memory) ? VMM_HUGE_PAGES_TRANSPARENT : VMM_HUGE_PAGES_NONE,
+	};
 	struct vmm_vsock vsock = { .size = sizeof(vsock), .guest_cid = GUEST_CID };
 	struct image image = { 0 };
 	int result = find_image(&image, options, error) ?: vmm_set_machine(vm, &machine, error);

@@ -87,6 +87,8 @@ int template_load(struct vmm *vm, const char *folder, const struct vmm_net *net,
 		.size = sizeof(request),
 		.snapshot_path = paths.state,
 		.backend_path = paths.memory,
+		.huge_pages =
+			&(enum vmm_huge_pages){ VMM_HUGE_PAGES_NONE }, /* a clone owns only the pages that it writes */
 		.network_overrides = (const struct vmm_net *[]){ net, NULL },
 	};
 	char then[NOTE_BYTES] = "", now[NOTE_BYTES] = "";

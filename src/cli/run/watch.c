@@ -126,7 +126,9 @@ static int pass_deadline(struct watch *watch)
 			return blame_guest(watch, "the agent in the guest has not answered in two minutes");
 		watch->pending_signals |= BIT(SIGTERM);
 		watch_ask_end(watch, RUN_TIMED_OUT);
-		return watch->phase < PHASE_RUNNING ? give_up(watch, RUN_TIMED_OUT) : 0;
+		if (watch->phase == PHASE_BOOTING)
+			return blame_guest(watch, "--timeout: the agent in the guest had not answered yet");
+		return watch->phase == PHASE_PREPARING ? give_up(watch, RUN_TIMED_OUT) : 0;
 	}
 	/* Ending the VM is surer than any signal, but would take the files with it. */
 	if (watch->phase == PHASE_RUNNING && !watch->killed && options->copy_out.count) {

@@ -1,0 +1,265 @@
+"""The host's side against an agent that lies. The test plays a detached VM for `vmm exec`, so it needs no KVM."""
+
+import contextlib
+import os
+import signal
+import socket
+import stat
+import struct
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+from harness import TIMEOUT
+from harness.run import private_names, started
+
+# As in src/agent/protocol.h.
+HELLO, FAILURE, START, DATA, CREDIT, SIGNAL, EXIT, COPY_OUT = 1, 2, 9, 10, 11, 14, 16, 17
+DIRECTORY, FILE, LINK, CONTENTS = 19, 20, 21, 22
+
+
+def frame(kind: int, value: int = 0, payload: bytes = b"") -> bytes:
+    return struct.pack("<HHI", kind, value, len(payload)) + payload
+
+
+END = frame(23)
+
+
+def entry(kind: int, name: bytes, mode: int, rest: bytes = b"") -> bytes:
+    return frame(kind, mode, struct.pack("<qQ", 1_000_000_000, 5) + name + b"\0" + rest)
+
+
+def file(name: bytes, data: bytes = b"guest", mode: int = 0o644) -> bytes:
+    return entry(FILE, name, mode) + frame(CONTENTS, 0, data) + END
+
+
+def link(name: bytes, target: Path) -> bytes:
+    return entry(LINK, name, 0o777, bytes(target) + b"\0")
+
+
+def folder(name: bytes, *children: bytes, mode: int = 0o755) -> bytes:
+    return entry(DIRECTORY, name, mode) + b"".join(children) + END
+
+
+class Agent:
+    def __init__(self, process: subprocess.Popen, connection: socket.socket) -> None:
+        self.process, self.connection = process, connection
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # the host may have heard enough
+            self.connection.sendall(data)
+
+    def await_frame(self, wanted: int) -> int:
+        with self.connection.makefile("rb", buffering=0) as stream:
+            while True:
+                kind, value, length = struct.unpack("<HHI", stream.read(8))
+                stream.read(length)
+                if kind == wanted:
+                    return value
+
+    def finish(self) -> tuple[int, str]:
+        return self.process.wait(TIMEOUT), self.process.stderr.read().decode()
+
+
+@pytest.fixture
+def agent(tmp_path: Path) -> Iterator[Callable[..., Agent]]:
+    """Starts `vmm exec OPTIONS` in tmp_path/work, and leads it up to the command's start."""
+    (tmp_path / "work").mkdir()
+
+    def connect(*options: object, version: int = 1, **popen) -> Agent:
+        process = stack.enter_context(started("exec", *options, "fake", "--", "true", cwd=tmp_path / "work", **popen))
+        ours, theirs = socket.socketpair()
+        stack.enter_context(ours).settimeout(TIMEOUT)
+        with listener.accept()[0] as client, theirs:
+            client.recv(1)
+            socket.send_fds(client, [bytes(24)], [theirs.fileno()])
+        fake = Agent(process, ours)
+        fake.send(frame(HELLO, version))
+        return fake
+
+    with private_names() as sockets, socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as stack:
+        listener.bind(str(sockets / "fake"))
+        listener.listen()
+        listener.settimeout(TIMEOUT)
+        yield connect
+
+
+@pytest.fixture
+def outside(tmp_path: Path) -> Iterator[Path]:
+    """A folder beside the destination, which no test may change."""
+
+    def survey() -> list:
+        return sorted((path.name, path.lstat().st_mode, path.lstat().st_mtime_ns) for path in [place, *place.iterdir()])
+
+    place = tmp_path / "outside"
+    place.mkdir()
+    (place / "victim").write_text("host")
+    before = survey()
+    yield place
+    assert survey() == before and (place / "victim").read_text() == "host"
+    assert sorted(os.listdir(tmp_path)) == ["outside", "work"]
+
+
+def copy_out(agent: Callable[..., Agent], trees: bytes, *options: object) -> tuple[int, str]:
+    fake = agent("--copy-out", "out", *options)
+    fake.await_frame(START)
+    fake.send(frame(EXIT))
+    fake.await_frame(COPY_OUT)
+    fake.send(trees)
+    fake.connection.shutdown(socket.SHUT_WR)
+    return fake.finish()
+
+
+@pytest.mark.parametrize("name", [b"..", b".", b"", b"../../outside/new", b"/new", b"a/b", b"a\0b", b"n" * 256])
+def test_a_name_is_never_a_path(agent, outside, name):
+    for tree in file(name), folder(name, file(b"victim")), link(name, outside):
+        assert copy_out(agent, folder(b"top", tree)) == (125, "vmm: the guest has broken the agent's protocol\n")
+        assert os.listdir(outside.parent / "work/out") == []
+
+
+def test_nothing_is_written_through_a_link_that_the_guest_made(agent, outside):
+    tree = folder(
+        b"top",
+        link(b"a", outside),
+        folder(b"a", file(b"victim"), mode=0o777),
+        link(b"b", outside / "victim"),
+        file(b"b", mode=0o777),
+        link(b"c", outside / "victim"),
+    )
+    assert copy_out(agent, tree) == (0, "")
+    out = outside.parent / "work/out"
+    assert (out / "a/victim").read_text() == (out / "b").read_text() == "guest"
+    assert (out / "c").readlink() == outside / "victim"
+
+
+def test_nothing_that_was_there_is_written_through(agent, outside):
+    out = outside.parent / "work/out"
+    out.mkdir(0o750)
+    (out / "soft").symlink_to(outside)
+    (out / "hard").hardlink_to(outside / "victim")
+    os.mkfifo(out / "fifo")
+    (out / "kept").write_text("host")
+    tree = folder(b"top", folder(b"soft", file(b"victim")), file(b"hard"), file(b"fifo"), mode=0o777)
+    assert copy_out(agent, tree) == (0, "")
+    assert [(out / name).read_text() for name in ("soft/victim", "hard", "fifo", "kept")] == 3 * ["guest"] + ["host"]
+    assert stat.S_IMODE(out.stat().st_mode) == 0o750
+
+
+def test_one_copy_cannot_redirect_the_next_or_a_later_run(agent, outside):
+    trees = folder(b"top", link(b"deep", outside), link(b"planted", outside)) + file(b"top")
+    status, message = copy_out(agent, trees, "--copy-out", "out/deep/victim")
+    assert status == 125 and 'cannot write "deep" under "out": Is a directory' in message
+    (outside.parent / "work/out/planted").symlink_to(outside)
+    for path in "out/planted", "out/planted/", "out/planted/victim", outside.parent / "work/out/planted/victim":
+        for option in f"--copy-in={path}", f"--copy-out=x:{path}":
+            status, message = agent(option).finish()
+            assert status == 125 and "symbolic link" in message
+
+
+def test_modes_lose_all_but_their_permissions(agent, outside):
+    tree = folder(b"top", file(b"suid", mode=0o6755), file(b"device", mode=stat.S_IFCHR | 0o666), mode=0o3755)
+    assert copy_out(agent, tree) == (0, "")
+    modes = [stat.filemode((outside.parent / "work/out" / name).lstat().st_mode) for name in ("", "suid", "device")]
+    assert modes == ["drwxr-xr-x", "-rwxr-xr-x", "-rw-rw-r--"]
+
+
+@pytest.mark.parametrize(
+    "flood",
+    [
+        entry(FILE, b"big", 0o644) + 17 * frame(CONTENTS, 0, bytes(65536)) + END,
+        b"".join(folder(b"%d" % number) for number in range(300)),
+    ],
+    ids=["bytes", "entries"],
+)
+def test_the_limit_holds(agent, outside, flood):
+    status, message = copy_out(agent, folder(b"top", flood), "--copy-out-limit", "1M")
+    assert status == 125 and "raise --copy-out-limit" in message
+    assert sum(max(path.stat().st_size, 4096) for path in (outside.parent / "work").rglob("*")) <= 1 << 20
+
+
+def test_depth_is_limited(agent):
+    assert copy_out(agent, 200 * entry(DIRECTORY, b"d", 0o755))[0] == 125
+
+
+def test_a_file_that_breaks_off_leaves_the_old_one(agent, outside):
+    (outside.parent / "work/out").write_text("host")
+    assert copy_out(agent, file(b"top").removesuffix(END))[0] == 125
+    assert [path.read_text() for path in (outside.parent / "work").iterdir()] == ["host"]
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        b"",
+        frame(EXIT)[:-1],
+        frame(EXIT, 256),
+        frame(FAILURE, 0, b"all is well\0"),
+        frame(FAILURE, 125, b"no end"),
+        frame(DATA, 0, b"to stdin"),
+        frame(DATA, 3, b"to another descriptor"),
+        frame(CREDIT, 0, struct.pack("<I", 1)),
+        struct.pack("<HHI", DATA, 1, 0xFFFFFFFF),
+        frame(99),
+        file(b"unasked"),
+    ],
+)
+def test_nonsense_is_a_failure(agent, lie):
+    fake = agent()
+    fake.await_frame(START)
+    fake.send(lie + (frame(EXIT) if len(lie) >= 8 else b""))
+    fake.connection.shutdown(socket.SHUT_WR)
+    status, message = fake.finish()
+    assert status == 125 and message.startswith("vmm: the ")
+    assert fake.process.stdout.read() == b""
+
+
+def test_output_beyond_the_window_is_refused(agent):
+    fake = agent()
+    fake.await_frame(START)
+    fake.send(100 * frame(DATA, 1, bytes(65536)))
+    assert fake.finish() == (125, "vmm: the guest has broken the agent's protocol\n")
+
+
+def test_another_version_is_named(agent):
+    status, message = agent(version=2).finish()
+    assert status == 125 and "another release" in message
+
+
+def test_the_guests_messages_cannot_drive_the_terminal(agent):
+    fake = agent()
+    fake.await_frame(START)
+    fake.send(frame(FAILURE, 126, b"a\x1b[2Jb\nc\0"))
+    assert fake.finish() == (126, "vmm: a?[2Jb?c\n")
+
+
+def test_the_timeout_needs_neither_the_guest_nor_a_reader(agent):
+    fake = agent("--timeout", 3, "--grace", 0.1)
+    fake.await_frame(START)
+    fake.send(3 * frame(DATA, 1, bytes(65536)))
+    assert fake.finish() == (124, "")
+
+
+def test_the_timeout_covers_copying_out(agent):
+    fake = agent("--timeout", 3, "--grace", 0.1, "--copy-out", "out")
+    fake.await_frame(START)
+    fake.send(frame(EXIT))
+    status, message = fake.finish()
+    assert status == 124 and "the grace period ended first" in message
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_is_passed_on_and_then_enforced(agent, number):
+    fake = agent("--grace", 0.5, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    fake.await_frame(START)
+    fake.process.send_signal(number)
+    assert fake.await_frame(SIGNAL) == number
+    assert fake.finish() == (128 + number, "")
+
+
+def test_output_that_cannot_be_written_is_a_failure(agent):
+    with open("/dev/full", "wb") as full:
+        fake = agent(stdout=full)
+    fake.await_frame(START)
+    fake.send(frame(DATA, 1, b"precious") + frame(EXIT))
+    assert fake.finish() == (125, "vmm: cannot write the command's output: No space left on device\n")

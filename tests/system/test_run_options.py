@@ -1,0 +1,120 @@
+"""What `vmm run` and its relatives say before there is a guest, and their manual and completion."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from harness import REPOSITORY, VMM, sh
+from harness.run import output, private_names, refusal
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --frobnicate", "run has no option --frobnicate"),
+        ("run --mem 1G", "run has no option --mem"),
+        ("run --memory", "--memory needs a value"),
+        ("run --memory 512", '--memory: "512" is not a size such as 512M'),
+        ("run --memory 1M", "--memory: 1M is not between"),
+        ("run --memory 17592186044928M", "is not between"),
+        ("run --disk-size -1G", "--disk-size: "),
+        ("run --cpus 65", '--cpus: "65" is not a number from 1 to 64'),
+        ("run --timeout soon", '--timeout: "soon" is not a time'),
+        ("run -e =x", '--env: "=x" is neither NAME=VALUE nor NAME'),
+        ("run --env-file absent", '--env-file: cannot open "absent"'),
+        ("run --env-file text", '--env-file: text:2: "export A=1" is neither'),
+        ("run --workdir src", "is not an absolute path"),
+        ("run --name ../x", "is not a name"),
+        ("run --root absent", '--root: cannot open "absent"'),
+        ("run --root text", "make one from it with vmm-image"),
+        ("run --root .", "make one from it with vmm-image"),
+        ("run --root-device nvme", "is not pmem, block or auto"),
+        ("run --kernel absent", '"absent"'),
+        ("run --copy-in absent", '--copy-in: cannot read "absent"'),
+        ("run --copy-in text:", "is neither FROM nor FROM:TO"),
+        ("run --copy-out x:/dev/null", "special file"),
+        ("run --net bridge", "is not none, user or tap:NAME"),
+        ("run --net tap:absent0", 'there is no interface "absent0"'),
+        ("run -p 80", "--publish needs --net user"),
+        ("run --net user -p 53/udp", "only TCP"),
+        ("run --net user -p 70000:80", "is not a number from 1 to 65535"),
+        ("run --net user -p localhost:80:80", "is not an IPv4 address"),
+        ("run --ip 10.0.0.2/24", "need --net tap:NAME"),
+        ("run --net tap:t --ip 10.0.0.2/24 --gateway 10.0.1.1", "in the same subnet"),
+        ("run --template absent", '"absent" is not a template'),
+        ("run --template absent --cpus 2", "--cpus cannot go with --template"),
+        ("run --detach --copy-out x", "cannot go with --detach"),
+        ("run --detach --root absent", '--root: cannot open "absent"'),
+        ("template", "template needs a directory"),
+        ("template text", 'cannot make the directory "text"'),
+        ("template new --root absent", '--root: cannot open "absent"'),
+        ("exec", "exec needs the name of a VM"),
+        ("exec --memory 1G x", "exec has no option --memory"),
+        ("exec absent -- true", "no VM named absent is running"),
+        ("stop absent", "no VM named absent is running"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tmp_path, network, line, message):
+    (tmp_path / "text").write_text("# fine\nexport A=1\n")
+    with private_names() as sockets:
+        assert message in refusal(*line.split(), cwd=tmp_path)
+        assert [path.name for path in (*tmp_path.iterdir(), *sockets.iterdir())] == ["text"]
+
+
+def test_what_user_networking_lacks_is_named(network):
+    assert "install the package passt" in refusal("run", "--net", "user", env={"PATH": "/nonexistent"})
+    with socket.create_server(("127.0.0.1", 8080)):
+        assert "cannot listen on 127.0.0.1:8080" in refusal("run", "--net", "user", "-p", "8080:80")
+
+
+def test_a_helper_that_fails_is_quoted(network, tmp_path):
+    (tmp_path / "passt").write_text("#!/bin/sh\necho out of sorts >&2\n")
+    (tmp_path / "passt").chmod(0o755)
+    message = refusal("run", "--net", "user", env={"PATH": str(tmp_path)})
+    assert message == "vmm: --net user: passt did not start\nvmm: passt: out of sorts\n"
+
+
+def test_a_folder_of_sockets_that_others_can_enter_is_refused():
+    with private_names() as sockets:
+        sockets.chmod(0o755)
+        assert "mode 700" in refusal("ps")
+
+
+def test_the_socket_of_a_killed_vm_is_swept_away():
+    with private_names() as sockets, socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(sockets / "dead"))
+        assert output("ps", "-q") == ""
+        assert list(sockets.iterdir()) == []
+
+
+def options_of(*subcommand: str) -> set[str]:
+    return set(re.findall(r"(?m)^ +(?:-\w, )?(--[a-z][a-z0-9-]+)", output(*subcommand, "--help")))
+
+
+SUBCOMMANDS = ["run", "template", "exec", "ps", "stop", "jail", "snapshot", "doctor"]
+
+
+def test_the_manuals_have_every_option():
+    page = sh("man", "--warnings", "-l", REPOSITORY / "docs/vmm.1", env={"MANWIDTH": "500", "PATH": "/usr/bin:/bin"})
+    for subcommand in [[], *([name] for name in SUBCOMMANDS)]:
+        assert " ".join(["vmm", *subcommand]) in page
+        assert options_of(*subcommand) - set(re.findall(r"--[a-z0-9-]+", page)) == set()
+    manual = set(re.findall(r"--[a-z-]+", (REPOSITORY / "docs/run.md").read_text()))
+    assert len(options_of("run")) > 20 and options_of("run") - manual == {"--help"}
+
+
+def complete(line: str, cwd: Path = REPOSITORY) -> set[str]:
+    script = '. "$1"; shift; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _vmm; echo "${COMPREPLY[*]}"'
+    words = [VMM, *line.split(" ")]
+    return set(sh("bash", "-c", script, "bash", REPOSITORY / "scripts/completion/vmm.bash", *words, cwd=cwd).split())
+
+
+def test_completion():
+    assert complete("") == set(SUBCOMMANDS)
+    assert complete("run --") == options_of("run")
+    assert complete("exec --co") == {"--copy-in", "--copy-out", "--copy-out-limit"}
+    assert complete("--api") == {"--api-sock"}
+    assert complete("run --net u") == {"user"}
+    assert complete("snapshot m") == {"merge"}
+    assert complete("run -- make --") == set()
