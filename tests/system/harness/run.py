@@ -25,7 +25,7 @@ def call(*arguments: object, prefix: Sequence[object] = (), **options) -> subpro
 def output(*arguments: object, **options) -> str:
     """The same, for a call that must succeed with nothing on stderr."""
     done = call(*arguments, **options)
-    assert (done.returncode, done.stderr.decode()) == (0, ""), done.stdout
+    assert (done.returncode, done.stderr.decode()) == (0, ""), done
     return done.stdout.decode()
 
 
