@@ -94,7 +94,8 @@ def test_environment_user_and_directory(warm, tmp_path):
 
 
 def test_the_userland_is_as_expected(warm):
-    script = "(true &); sleep 0.2; cut -d' ' -f2 /proc/mounts; grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd | xargs; ps -o stat"
+    script = """(true &); sleep 0.2; ps -o stat; cut -d' ' -f2 /proc/mounts
+        grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd | xargs"""
     lines = output(*warm, "sh", "-c", script).splitlines()
     assert {"/", "/dev", "/dev/pts", "/dev/shm", "/proc", "/run", "/sys", "/sys/fs/cgroup"} <= set(lines)
     assert {"SigIgn:\t0000000000000000", "SigBlk:\t0000000000000000", "0 1 2 3"} <= set(lines)
@@ -116,7 +117,9 @@ def test_a_stalled_reader_holds_up_only_its_own_stream(warm):
         assert len(process.communicate(timeout=TIMEOUT)[0]) == 3000000 - 1 and process.returncode == 0
 
 
-@pytest.mark.parametrize("command", [["yes"], ["--grace", 0.2, "sh", "-c", "trap '' PIPE; while :; do echo y; done 2>&-"]])
+@pytest.mark.parametrize(
+    "command", [["yes"], ["--grace", 0.2, "sh", "-c", "trap '' PIPE; while :; do echo y; done 2>&-"]]
+)
 def test_a_reader_that_leaves_ends_the_run(warm, command):
     with started(*warm, *command) as process:
         assert process.stdout.readline() == b"y\n"
@@ -133,7 +136,9 @@ def test_a_terminal_with_resize_and_ctrl_c(warm):
     before = termios.tcgetattr(slave)
     script = "trap 'stty size' WINCH; tty; stty size; read line; echo got $line; while :; do sleep 0.1; done"
     terminal = {"stdin": slave, "stdout": slave, "stderr": slave, "start_new_session": True}
-    with started(*warm, "-t", "sh", "-c", script, **terminal, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY)) as process:
+    with started(
+        *warm, "-t", "sh", "-c", script, **terminal, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY)
+    ) as process:
         assert read_until(master, b"30 100\r\n").startswith(b"/dev/pts/")
         os.write(master, b"keys\r")
         read_until(master, b"got keys")
@@ -154,7 +159,10 @@ def test_a_terminal_passes_on_the_end_of_a_pipe(warm):
 def test_signals_reach_the_command_past_unread_input(warm, number):
     script = f"trap 'exit 42' {number:d}; echo ready; while :; do sleep 0.1; done"
     default = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
-    with open("/dev/zero") as endless, started(*warm, "--grace", TIMEOUT, "sh", "-c", script, stdin=endless, **default) as process:
+    with (
+        open("/dev/zero") as endless,
+        started(*warm, "--grace", TIMEOUT, "sh", "-c", script, stdin=endless, **default) as process,
+    ):
         read_until(process.stdout.fileno(), b"ready")
         process.send_signal(number)
         assert process.wait(TIMEOUT) == 42
@@ -263,7 +271,11 @@ def test_nothing_is_left_after_kill_9(clone, tmp_path):
         read_until(process.stdout.fileno(), b"ready")
         opened = [os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
         assert any(name.startswith(str(tmp_path)) for name in opened)
-        assert all("Seccomp:\t2" in path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/status") if "Name:\tkvm" not in path.read_text())
+        assert all(
+            "Seccomp:\t2" in path.read_text()
+            for path in Path(f"/proc/{process.pid}/task").glob("*/status")
+            if "Name:\tkvm" not in path.read_text()
+        )
         assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
     assert list(tmp_path.iterdir()) == []
 

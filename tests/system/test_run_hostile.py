@@ -178,6 +178,11 @@ def test_the_limit_holds(agent, outside, flood):
     assert sum(max(path.stat().st_size, 4096) for path in (outside.parent / "work").rglob("*")) <= 1 << 20
 
 
+def test_the_destination_itself_never_becomes_a_link(agent, outside):
+    assert copy_out(agent, link(b"top", outside / "victim"))[0] == 125
+    assert os.listdir(outside.parent / "work") == []
+
+
 def test_depth_is_limited(agent):
     assert copy_out(agent, 200 * entry(DIRECTORY, b"d", 0o755))[0] == 125
 

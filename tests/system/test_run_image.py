@@ -97,7 +97,9 @@ def test_layers_are_flattened_and_stay_inside(work, pack):
     config = b'{"config": {"Env": ["PATH=/opt/bin"]}}'
     (work / "image.tar").write_bytes(tar(pack([tar(lower, "gz"), tar(upper)], config)))
     tree = convert(work, "image.tar")
-    assert listing(tree) == set("kept opaque/new was-dir special escape/new etc/vmm/env usr/bin/sh usr/bin/special".split())
+    assert listing(tree) == set(
+        ["kept", "opaque/new", "was-dir", "special", "escape/new", "etc/vmm/env", "usr/bin/sh", "usr/bin/special"]
+    )
     assert [(tree / name).read_text() for name in ("kept", "etc/vmm/env")] == ["new", "PATH=/opt/bin\n"]
     assert [(tree / name).stat().st_uid for name in ("kept", "special", "bin/special")] == [0, 1234, 1234]
     assert os.listdir(work / "outside") == ["victim"]
@@ -115,6 +117,8 @@ def test_layers_are_flattened_and_stay_inside(work, pack):
 def test_a_bad_source_leaves_the_old_image(work, content, message):
     (work / "source").write_bytes(content)
     (work / "root.img").write_text("old")
-    done = subprocess.run(["./vmm-image", "source", "root.img"], cwd=work, capture_output=True, timeout=TIMEOUT, **NOBODY)
+    done = subprocess.run(
+        ["./vmm-image", "source", "root.img"], cwd=work, capture_output=True, timeout=TIMEOUT, **NOBODY
+    )
     assert done.returncode == 1 and message in done.stderr.decode()
     assert (work / "root.img").read_text() == "old" and not list(work.glob(".vmm-image*"))

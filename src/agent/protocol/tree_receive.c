@@ -6,6 +6,7 @@
  * - a file or link is made under a passing name and renamed, so nothing that exists is ever opened for writing: not a
  *   symbolic link, a hard link, a FIFO or a device;
  * - there is no frame for a device or a hard link, and a mode keeps only the permissions that the rules allow;
+ * - the place itself never becomes a link;
  * - a directory that was already there keeps its mode.
  */
 #include <fcntl.h>
@@ -184,7 +185,7 @@ static int step(struct receiver *receiver)
 		return result;
 	if (frame.type == FRAME_END && receiver->depth)
 		return leave_folder(receiver);
-	if (!parse_entry(&frame, &entry))
+	if (!parse_entry(&frame, &entry) || (entry.type == FRAME_LINK && !receiver->depth))
 		return -EPROTO;
 	entry.mode &= ACCESSPERMS & receiver->rules->permissions;
 	if (!receiver->depth)

@@ -140,7 +140,7 @@ static int spawn_passt(struct network *network, int socket, struct vmm_error *er
 {
 	/* clang-format off */
 	static char *const always[] = {
-		"passt", "--foreground", "--quiet", "--stderr", "--fd", "3", "--one-off", "--no-map-gw", "--no-dhcp", "--no-dhcpv6",
+		"passt", "--foreground", "--quiet", "--stderr", "--fd", "3", "--no-map-gw", "--no-dhcp", "--no-dhcpv6",
 		"--no-ra", "--address", GUEST, "--netmask", NETMASK, "--gateway", GATEWAY, "--dns-forward", DNS,
 	};
 	/* clang-format on */

@@ -80,6 +80,22 @@ static int read_note(const char *folder, const char *path, char *note, struct vm
 	return fd < 0 ? fd : 0;
 }
 
+static void note_tap(void *has_tap, const struct vmm_snapshot_info *info)
+{
+	*(bool *)has_tap = *info->config->nets && (*info->config->nets)->backend == VMM_NET_TAP;
+}
+
+/* A guest that booted with a tap has agreed on offloads that nothing else can do. */
+static int load_snapshot(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+{
+	int result = vmm_snapshot_load(vm, request, error);
+	bool has_tap = false;
+
+	if (result < 0 && (*request->network_overrides)->backend != VMM_NET_TAP)
+		vmm_snapshot_inspect(request->snapshot_path, note_tap, &has_tap, NULL);
+	return has_tap ? error_prefix(error, result, "it was made with a tap, so try --net tap:NAME") : result;
+}
+
 int template_load(struct vmm *vm, const char *folder, const struct vmm_net *net, struct vmm_error *error)
 {
 	struct paths paths;
@@ -95,7 +111,7 @@ int template_load(struct vmm *vm, const char *folder, const struct vmm_net *net,
 	int result = name_files(&paths, folder, error) ?: read_note(folder, paths.note, then, error);
 
 	if (!result)
-		result = vmm_snapshot_load(vm, &request, error) ?: describe_image(vm, now, error);
+		result = load_snapshot(vm, &request, error) ?: describe_image(vm, now, error);
 	if (!result && strcmp(then, now) != 0)
 		result = error_set(error, ESTALE,
 				   "\"%s\" has changed since \"%s\" was made from it; make the template again",
