@@ -1,9 +1,9 @@
 #include "api/mmds_server.h"
 
 #include <poll.h>
-#include <string.h>
 #include <sys/socket.h>
 
+#include "api/http.h"
 #include "api/mmds_http.h"
 #include "base/clock.h"
 #include "base/fd.h"
@@ -12,16 +12,11 @@
 #define CONNECTION_BYTES (16 * KIB) /* bounds a request's headers */
 #define RETRY_MS 1000               /* after a socket could not be had */
 
-struct client {
-	struct MHD_Connection *connection; /* NULL for a free entry */
-	bool ended;
-};
-
 struct mmds_server {
 	struct mmds_server_options options;
 	struct mmds_http http;
 	struct MHD_Daemon *daemon;
-	struct client clients[VMM_MMDS_CONNECTIONS];
+	struct http_clients clients;
 	struct thread thread;
 	int stop;
 };
@@ -35,44 +30,6 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	*begun = context;
 	*body_size = 0;
 	return MHD_YES;
-}
-
-/* A path names keys byte for byte, as in Firecracker. */
-static size_t keep_escapes(UNUSED void *context, UNUSED struct MHD_Connection *connection, char *text)
-{
-	return strlen(text);
-}
-
-static void on_connection(void *context, struct MHD_Connection *connection, UNUSED void **own,
-			  enum MHD_ConnectionNotificationCode what)
-{
-	struct mmds_server *server = context;
-	bool started = what == MHD_CONNECTION_NOTIFY_STARTED;
-
-	for (size_t i = 0; i < ARRAY_SIZE(server->clients); i++) {
-		if (server->clients[i].connection == (started ? NULL : connection)) {
-			server->clients[i] = (struct client){ .connection = started ? connection : NULL };
-			return;
-		}
-	}
-}
-
-/* libmicrohttpd waits for edges, and overlooks an end of file that arrived together with the last data. The guest would
- * then wait for ever for us to close. Shutting our own reading side down makes one more edge. */
-static void point_out_ends(struct mmds_server *server)
-{
-	for (size_t i = 0; i < ARRAY_SIZE(server->clients); i++) {
-		struct client *client = &server->clients[i];
-		int socket;
-		char byte;
-
-		if (!client->connection || client->ended)
-			continue;
-		socket = MHD_get_connection_info(client->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-		client->ended = recv(socket, &byte, 1, MSG_PEEK) == 0;
-		if (client->ended)
-			shutdown(socket, SHUT_RD);
-	}
 }
 
 /* Keeps a socket ready for every connection that the guest may have. Returns whether that worked. */
@@ -105,8 +62,7 @@ static void serve(struct thread *thread)
 		if (MHD_get_timeout(server->daemon, &due_ms) == MHD_YES)
 			timeout_ms = (int)min_u64(due_ms, RETRY_MS);
 		poll(waits, ARRAY_SIZE(waits), timeout_ms);
-		MHD_run(server->daemon);
-		point_out_ends(server);
+		http_run(server->daemon, &server->clients);
 	}
 }
 
@@ -129,10 +85,10 @@ static int launch(struct mmds_server *server, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	server->stop = result;
-	server->daemon =
-		MHD_start_daemon(flags, 0, NULL, NULL, on_request, &server->http, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-				 (size_t)CONNECTION_BYTES, MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
-				 MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL, MHD_OPTION_END);
+	server->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, &server->http,
+					  MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
+					  MHD_OPTION_NOTIFY_CONNECTION, http_note_client, &server->clients,
+					  MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL, MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the metadata service's HTTP server");
 	result = thread_spawn(&server->thread, (struct thread_hook){ confine, &server->options }, error);

@@ -3,6 +3,7 @@
 #include "vm/attach_net.h"
 
 #include <arpa/inet.h>
+#include <ctype.h>
 #include <string.h>
 
 #include "base/fd.h"
@@ -37,18 +38,20 @@ static struct net *net_of(const struct vm_device *device)
 	return CONTAINER_OF(device->virtio, struct net, virtio);
 }
 
-static int check_mac(struct vmm *vm, const struct vmm_net *config, struct vmm_error *error)
+static int check_mac(struct vmm *vm, struct vmm_net *config, struct vmm_error *error)
 {
 	uint8_t mac[ETH_ALEN];
 
 	if (!net_parse_mac(config->guest_mac, mac))
 		return error_field(error, "guest_mac", EINVAL, "\"%s\" is not a MAC address like 06:00:00:00:00:01",
 				   config->guest_mac);
+	for (char *digit = (char *)config->guest_mac; *digit; digit++) /* in our own copy */
+		*digit = (char)tolower(*digit);
 	for (uint32_t i = 0; i < vm->device_count; i++) {
 		const struct vmm_net *other = vm->devices[i].config;
 
 		if (vm->devices[i].kind == &net_kind && other->guest_mac &&
-		    strcmp(other->iface_id, config->iface_id) != 0 && !strcasecmp(other->guest_mac, config->guest_mac))
+		    strcmp(other->iface_id, config->iface_id) != 0 && !strcmp(other->guest_mac, config->guest_mac))
 			return error_field(error, "guest_mac", EEXIST, "interface %s already has the address %s",
 					   other->iface_id, config->guest_mac);
 	}
@@ -171,20 +174,25 @@ int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *err
 	return vm_device_set(vm, &net_kind, net, error);
 }
 
-static int check_interfaces(struct vmm *vm, const char *list, struct vmm_error *error)
+/* Checks our own copy of the list, and leaves each id in it once. */
+static int check_interfaces(struct vmm *vm, char *list, struct vmm_error *error)
 {
-	AUTO_FREE char *copy = strdup(list ? list : "");
-	char *rest = copy;
+	AUTO_FREE char *given = strdup(list ? list : "");
+	char *rest = given;
+	char *end = list;
 
-	if (!copy)
+	if (!given)
 		return error_no_memory(error);
-	if (!*copy)
+	if (!list || !*list)
 		return error_set(error, EINVAL, "the metadata service needs at least one network interface");
+	*end = '\0';
 	while (rest) {
 		const char *id = strsep(&rest, ",");
 
 		if (!vm_device_find(vm, &net_kind, id))
 			return error_set(error, ENOENT, "there is no network interface \"%s\"; add it first", id);
+		if (!list_has(list, id))
+			end = stpcpy(stpcpy(end, *list ? "," : ""), id);
 	}
 	return 0;
 }
@@ -198,7 +206,7 @@ static bool is_link_local(const char *text)
 	       bytes[2] != 255;
 }
 
-static int check_mmds(struct vmm *vm, const struct vmm_mmds *config, struct vmm_error *error)
+static int check_mmds(struct vmm *vm, struct vmm_mmds *config, struct vmm_error *error)
 {
 	if (config->version != 1 && config->version != 2)
 		return error_field(error, "version", EINVAL, "the metadata service has versions 1 and 2, not %u",
@@ -207,7 +215,8 @@ static int check_mmds(struct vmm *vm, const struct vmm_mmds *config, struct vmm_
 		return error_field(error, "ipv4_address", EINVAL,
 				   "\"%s\" is not a link-local address from 169.254.1.0 to 169.254.254.255",
 				   config->ipv4_address);
-	return error_blame(error, check_interfaces(vm, config->network_interfaces, error), "network_interfaces");
+	return error_blame(error, check_interfaces(vm, (char *)config->network_interfaces, error),
+			   "network_interfaces");
 }
 
 int vmm_set_mmds(struct vmm *vm, const struct vmm_mmds *mmds, struct vmm_error *error)
@@ -224,12 +233,14 @@ int vmm_set_mmds(struct vmm *vm, const struct vmm_mmds *mmds, struct vmm_error *
 		config.ipv4_address = DEFAULT_MMDS_ADDRESS;
 	if (!config.version)
 		config.version = 1;
-	result = check_mmds(vm, &config, error);
-	if (result < 0)
-		return result;
 	copy = state_clone(&mmds_config_table, &config, sizeof(config));
 	if (!copy)
 		return error_no_memory(error);
+	result = check_mmds(vm, copy, error);
+	if (result < 0) {
+		free(copy);
+		return result;
+	}
 	free(vm->mmds);
 	vm->mmds = copy;
 	return 0;

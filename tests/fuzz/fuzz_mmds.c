@@ -14,7 +14,7 @@
 
 static int tap[2] = { -1, -1 };
 static int servers[PORTS];
-static struct mmds *mmds;
+static struct mmds_port *port;
 
 /* For each of the guest's ports, what would follow the service's last segment. */
 static struct tcp_segment answers[PORTS];
@@ -22,6 +22,7 @@ static struct tcp_segment answers[PORTS];
 static struct virtio_device *create(struct fuzz *fuzz)
 {
 	struct vmm_net config = { .iface_id = "eth0", .backend = VMM_NET_TAP_FD };
+	struct mmds *mmds;
 	struct net *net;
 
 	if (tap[0] < 0) {
@@ -33,6 +34,7 @@ static struct virtio_device *create(struct fuzz *fuzz)
 	FUZZ_CHECK(mmds_create(&fuzz->driver->loop, ADDRESS, &mmds, NULL) == 0);
 	FUZZ_CHECK(net_create(&config, mmds, &fuzz->driver->host, &net, NULL) == 0);
 	mmds_release(mmds);
+	port = &net->mmds;
 	return &net->virtio;
 }
 
@@ -46,10 +48,10 @@ static size_t compose_segment(struct input *input, uint8_t *frame, struct frame_
 {
 	static const uint8_t flags[] = { TH_ACK, TH_SYN, TH_ACK, TH_ACK | TH_FIN, TH_RST };
 	static uint8_t payload[TCP_MAX_PAYLOAD - 4];
-	uint32_t port = any_port(input);
-	struct tcp_segment segment = answers[port];
+	uint32_t number = any_port(input);
+	struct tcp_segment segment = answers[number];
 
-	route->own_port = htons((uint16_t)port);
+	route->own_port = htons((uint16_t)number);
 	segment.flags = flags[input_below(input, ARRAY_SIZE(flags))];
 	segment.sequence -= (uint32_t)input_mostly(input, 0);
 	segment.acknowledged -= (uint32_t)input_mostly(input, 0);
@@ -85,31 +87,59 @@ static void compose(struct fuzz *fuzz, uint32_t queue, struct fuzz_request *requ
 	}
 }
 
-static void used(UNUSED struct fuzz *fuzz, uint32_t queue, const void *bytes, size_t length)
+static void note_answer(const void *bytes, size_t length)
 {
 	struct iovec whole = { (void *)bytes, length };
 	struct iov frame = { &whole, 1, length };
 	struct tcp_segment segment;
 	struct frame_route route;
+	struct tcp_segment *answer;
 
-	if (queue == NET_RX_QUEUE && iov_skip(&frame, NET_HEADER_BYTES) &&
-	    frame_parse(&frame, &route, &segment) == FRAME_TCP)
-		answers[ntohs(route.own_port) % PORTS] = (struct tcp_segment){
-			.sequence = segment.acknowledged,
-			.acknowledged =
-				segment.sequence + (uint32_t)frame.length + !!(segment.flags & (TH_SYN | TH_FIN)),
-		};
+	if (frame_parse(&frame, &route, &segment) != FRAME_TCP)
+		return;
+	answer = &answers[ntohs(route.own_port) % PORTS];
+	answer->sequence = segment.acknowledged;
+	answer->acknowledged = segment.sequence + (uint32_t)frame.length + !!(segment.flags & (TH_SYN | TH_FIN));
+}
+
+static void used(UNUSED struct fuzz *fuzz, uint32_t queue, const void *bytes, size_t length)
+{
+	if (queue == NET_RX_QUEUE && length > NET_HEADER_BYTES)
+		note_answer((const uint8_t *)bytes + NET_HEADER_BYTES, length - NET_HEADER_BYTES);
+}
+
+/* Chance alone would seldom get through a handshake, so this makes one behind the rings' back. */
+static void connect_port(uint32_t number)
+{
+	struct frame_route route = { .guest_address = ADDRESS,
+				     .guest_port = htons(80),
+				     .own_port = htons((uint16_t)number) };
+	struct tcp_segment segment = { .flags = TH_SYN };
+	uint8_t frame[ETH_FRAME_LEN];
+
+	for (int round = 0; round < 2; round++) {
+		struct iovec whole = { frame, frame_build_tcp(frame, &route, &segment, (struct iovec){ 0 }) };
+
+		mmds_input(port, &(struct iov){ &whole, 1, whole.iov_len });
+		note_answer(frame, mmds_output(port, frame));
+		segment = answers[number];
+		segment.flags = TH_ACK;
+		segment.window = UINT16_MAX;
+	}
 }
 
 static void act(struct fuzz *fuzz)
 {
 	static char data[3 * TCP_BUFFER_BYTES];
-	int *server = &servers[any_port(&fuzz->input)];
+	uint32_t number = any_port(&fuzz->input);
 	size_t length = input_one_in(&fuzz->input, 2) ? sizeof(data) : 10;
+	int *server = &servers[number];
 
 	if (*server < 0) {
-		*server = mmds_open(mmds, NULL);
+		*server = mmds_open(port->mmds, NULL);
 		FUZZ_CHECK(*server >= 0 || fd_take(server) == -EAGAIN);
+		if (!input_one_in(&fuzz->input, 4))
+			connect_port(number);
 	} else if (input_one_in(&fuzz->input, 4)) {
 		fd_close(server);
 	} else if (input_one_in(&fuzz->input, 3)) {
