@@ -27,7 +27,9 @@ def test_topology(boot_linux, vcpus, smt):
 
 
 def test_64_vcpus(boot_linux):
-    guest = boot_linux(linux_config(vcpus=64, memory=256, machine={"smt": True}))
+    # While Linux boots, every CPU that is up takes timer ticks, and 64 of those swamp an emulated host.
+    guest = boot_linux(linux_config("maxcpus=1", vcpus=64, memory=256, machine={"smt": True}))
+    guest.run("for cpu in /sys/devices/system/cpu/cpu*/online; do echo 1 >$cpu; done", 3 * TIMEOUT)
     assert guest.run("nproc") == "64"
     assert guest.run("cd /sys/devices/system/cpu/cpu63/topology; cat core_id core_siblings_list") == "31\n0-63"
     assert guest.run("taskset 8000000000000000 cut -d' ' -f39 /proc/self/stat") == "63"

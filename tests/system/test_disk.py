@@ -38,7 +38,7 @@ def image(tmp_path: Path) -> Path:
 def ext4(tmp_path_factory) -> Iterator[Path]:
     """A filesystem's folder. The file "medium" beside it holds what would survive a power cut."""
     folder = tmp_path_factory.mktemp("ext4")
-    sh("mkfs.ext4", "-q", "-b", 4096, "-O", "^has_journal", folder / "medium", "24M")
+    sh("mkfs.ext4", "-q", "-b", 4096, "-O", "^has_journal", folder / "medium", "6M")
     with mounted(folder / "mount", "-o", "loop", folder / "medium") as mount:
         yield mount
 
@@ -173,7 +173,9 @@ def test_read_only_drive(image, engine):
 def test_block_device(image, mode):
     with loop_device(image) as device, DiskGuest(device, **mode) as guest:
         assert guest.do("describe")[0] == SECTORS
-        assert guest.do("write", 9, 3, 2) == guest.do("zero", 12, 21) == guest.do("discard", 64, 64) == [OK]
+        assert guest.do("discard", 64, 64) == [OK]
+        assert image.stat().st_blocks == SECTORS - 64
+        assert guest.do("write", 9, 3, 2) == guest.do("zero", 12, 21) == [OK]
         assert guest.do("raw", T_FLUSH) == [OK]
         assert image.read_bytes()[: 64 * SECTOR] == (
             pattern(1, 0, 9) + pattern(2, 9, 3) + bytes(21 * SECTOR) + pattern(1, 33, 31)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import string
+import re
 from pathlib import Path
 
 import pytest
@@ -74,19 +74,17 @@ def test_patch_from_a_zero_length_file(boot_linux, tmp_path):
     patch(tmp_path / "second", 8 * 1024)
 
 
-@pytest.mark.parametrize("args, count, controller", [("", 19, "IO-APIC"), ("noapic", 11, "XT-PIC")])
-def test_a_device_on_every_interrupt_line(boot_linux, tmp_path, args, count, controller):
-    guest = boot_linux(linux_config(args, drives=numbered_drives(tmp_path, count)))
-    devices = " ".join(f"/dev/vd{letter}" for letter in string.ascii_lowercase[:count])
-    assert guest.run(f"head -qn1 {devices}").split() == [str(number) for number in range(count)]
-    assert guest.run(f"grep -c '{controller}.*virtio' /proc/interrupts") == str(count)
+@pytest.mark.parametrize("args, controller, lines", [("", "IO-APIC", 19), ("noapic", "XT-PIC", 11)])
+def test_19_devices_share_the_lines_that_there_are(boot_linux, tmp_path, args, controller, lines):
+    guest = boot_linux(linux_config(args, drives=numbered_drives(tmp_path, 19)))
+    assert guest.run("head -qn1 /dev/vd?").split() == [str(number) for number in range(19)]
+    assert guest.run(f"grep -c '{controller}.*virtio' /proc/interrupts") == str(lines)
 
 
-@pytest.mark.parametrize("args, count, limit", [("", 20, "19"), ("noapic", 12, "noapic")])
-def test_one_device_too_many_is_refused_by_name(spawn, tmp_path, args, count, limit):
-    vm = spawn(linux_config(args, drives=numbered_drives(tmp_path, count)))
+def test_a_20th_device_is_refused(spawn, tmp_path):
+    vm = spawn(linux_config(drives=numbered_drives(tmp_path, 20)))
     assert vm.wait() == 1
-    assert limit in vm.stderr.replace(str(vm.dir), "")
+    assert re.search(r"\b19 .*devices", vm.stderr)
 
 
 def test_root_by_partuuid_is_vda_whatever_the_order(spawn, tmp_path):

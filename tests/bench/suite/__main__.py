@@ -17,6 +17,7 @@ from pathlib import Path
 from harness import BUILD, VMM
 
 from . import disk, limits, linux, scale, start, traffic
+from .chart import chart
 from .core import Benchmark, Subject
 
 USUAL = [*start.BENCHMARKS, *disk.BENCHMARKS, *traffic.BENCHMARKS, *limits.BENCHMARKS, *linux.BENCHMARKS]
@@ -29,14 +30,15 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
     parser = argparse.ArgumentParser(
         "scripts/bench",
         description="Measures vmm, a Firecracker-compatible peer and the host's own limit in interleaved runs.",
-        epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named.",
+        epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named. "
+        "function, jail, net_slots and run are programs apart: name one first, followed by its own arguments.",
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="a benchmark, or a pattern such as 'disk_*'")
     parser.add_argument("--peer", type=Path, metavar="PATH", help="another VMM's executable")
     parser.add_argument("--runs", type=int, help="how often to run each benchmark")
     parser.add_argument("--scale", type=float, help="multiplies the work in each run (default: 1, or 0.05 if emulated)")
-    for name in ("--bed", "--guests", "--scratch"):  # from scripts/bench
-        parser.add_argument(name, help=argparse.SUPPRESS)
+    parser.add_argument("--guests", help=argparse.SUPPRESS)  # the kinds that this bed is to run
+    parser.set_defaults(bed=os.environ.get("VMM_BED"), scratch=os.environ.get("VMM_SCRATCH"))
     options = parser.parse_args()
     options.scale = options.scale or (0.05 if options.bed == "emulated" else 1)
     if options.peer and not os.access(options.peer, os.X_OK):
@@ -89,7 +91,7 @@ def number(value: float) -> str:
 
 
 def print_row(figure: str, cells: list[str], advantage: str) -> None:
-    print(f"{figure:<36}", *(f"{cell:>17}" for cell in cells), f"{advantage:>9}", flush=True)
+    print(f"{figure:<36}", *(f"{cell:>17}" for cell in cells), f"{advantage:>9}", sep=" | ", flush=True)
 
 
 def main() -> None:
@@ -115,6 +117,10 @@ def main() -> None:
                 print_row(figure, cells, f"{row['advantage']:.2f}" if "advantage" in row else "")
             output.write_text(json.dumps(report, indent=1) + "\n")
     print(f"The samples are in {output}")
+    advantages = {figure: row["advantage"] for figure, row in report["figures"].items() if row.get("advantage")}
+    if advantages:
+        output.with_suffix(".svg").write_text(chart(advantages, host))
+        print(f"A chart is in {output.with_suffix('.svg')}")
 
 
 main()
