@@ -1,0 +1,11 @@
+# programs/NAME.c becomes NAME, which a system test runs on the host. They may replace malloc, as a sanitizer would.
+if(VMM_SANITIZE OR NOT TARGET vmm)
+	return()
+endif()
+file(GLOB sources CONFIGURE_DEPENDS programs/*.c)
+foreach(source ${sources})
+	get_filename_component(name ${source} NAME_WE)
+	add_executable(${name} ${source})
+	target_link_libraries(${name} PRIVATE vmm_front vmm::vmm)
+	add_dependencies(guests ${name})
+endforeach()

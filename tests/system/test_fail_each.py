@@ -1,0 +1,67 @@
+"""Every allocation and system call of a start, a snapshot and a restore fails in turn: programs/fail_each.c."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+
+import pytest
+from harness import BUILD, TIMEOUT, make_tap, private_network, small_guest
+
+pytestmark = pytest.mark.kvm
+
+# At least this many failures must give an error.
+SCENARIOS = {"boot": 150, "snapshot": 40, "restore": 150}
+
+# What the library may do without. Any other call must fail the operation.
+DISPENSABLE = {
+    *("io_uring_setup", "io_uring_register", "mmap", "malloc", "epoll_ctl"),  # of a ring: the workers take its place
+    *("madvise", "fcntl", "sched_getaffinity"),  # only for speed
+    *("mincore", "sysinfo"),  # a snapshot then looks at every page
+    *("newfstatat", "openat", "pread64"),  # second looks at a file
+    "ioctl:0x4020940d",  # FICLONERANGE: a plain copy follows
+    "ioctl:0xae03",  # KVM_CHECK_EXTENSION
+    "ioctl:0xaea3",  # KVM_GET_TSC_KHZ
+    "ioctl:0xaead",  # KVM_KVMCLOCK_CTRL
+}
+MOST_SURVIVED = 30
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory) -> Iterator[dict[str, subprocess.Popen]]:
+    """Side by side, since each spends much of its time waiting for the kernel to free a VM."""
+
+    def start(scenario: str) -> subprocess.Popen:
+        folder = tmp_path_factory.mktemp(scenario)
+        for image in ("disk", "direct", "pmem"):
+            (folder / image).write_bytes(b"x" * 8192)
+        with private_network():
+            make_tap()
+            return subprocess.Popen(
+                [BUILD / "tests/system/fail_each", scenario, small_guest("probe")],
+                cwd=folder,
+                env=os.environ | {"GLIBC_TUNABLES": "glibc.pthread.stack_cache_size=0"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+
+    with contextlib.ExitStack() as stack:
+        started = {scenario: stack.enter_context(start(scenario)) for scenario in SCENARIOS}
+        yield started
+        for process in started.values():
+            process.kill()
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_each_failure_gives_an_error_and_leaks_nothing(runs, scenario):
+    output, complaint = runs[scenario].communicate(timeout=10 * TIMEOUT)
+    print(output)
+    assert runs[scenario].returncode == 0, complaint
+    rounds = [line.split()[:2] for line in output.splitlines()]
+    refused = [call for outcome, call in rounds if outcome == "refused"]
+    survived = [call for outcome, call in rounds if outcome == "survived"]
+    assert len(refused) >= SCENARIOS[scenario] and "malloc" in refused
+    assert set(survived) <= DISPENSABLE and len(survived) <= MOST_SURVIVED
+    assert survived.count("malloc") <= 1
