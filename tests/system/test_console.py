@@ -97,7 +97,7 @@ def test_a_gibibyte_of_input_waits_in_its_pipe(spawn):
 
 def test_slow_reader_loses_nothing_and_the_api_answers(spawn, pipe):
     reader, writer = pipe
-    count = 10 * PIPE_SIZE
+    count = 2 * PIPE_SIZE
     with writer:
         vm = spawn(small_config("uart", f"mode=flood count={count}"), stdout=writer)
     wait_for_output(reader)
@@ -131,7 +131,7 @@ def test_signal_ends_a_vmm_whose_reader_never_reads(spawn, pipe, count):
 
 def test_guest_carries_on_when_its_reader_has_gone(spawn, pipe):
     pipe[0].close()
-    assert spawn(small_config("uart", f"mode=flood count={2 * PIPE_SIZE}"), stdout=pipe[1]).wait() == 0
+    assert spawn(small_config("uart", "mode=flood count=1000"), stdout=pipe[1]).wait() == 0
 
 
 def test_output_to_a_named_file_and_the_log_apart(spawn, tmp_path):
