@@ -124,6 +124,10 @@ struct vsock {
 
 	bool event_owed;
 	uint32_t event_buffers; /* while a transport reset is under way: how many the driver had posted */
+
+	/* For snapshots: each connection's ports, by its place in the pool. */
+	uint32_t names_count;
+	struct vsock_ports names[VSOCK_MAX_CONNECTIONS];
 };
 
 /* ---- table.c ---- */
@@ -150,6 +154,9 @@ uint8_t *table_backlog(const struct connection *connection);
 /* A reset needs no connection, so those for the guest wait in a queue of their own. */
 void table_queue_reset(struct vsock *vsock, struct vsock_ports ports);
 struct vsock_ports table_take_reset(struct vsock *vsock);
+
+/* After a restore: queues a reset for each connection that there was. */
+void table_reset_saved(struct vsock *vsock);
 
 /* ---- connection.c. Each call but the last two may free the connection. ---- */
 

@@ -5,6 +5,14 @@
 /* The host's ports for the connections that it makes lie far above any that a service would use. */
 #define FIRST_PORT (UINT32_C(1) << 30)
 
+/* VMADDR_PORT_ANY, which no socket has. */
+#define NO_PORTS ((struct vsock_ports){ UINT32_MAX, UINT32_MAX })
+
+static struct vsock_ports *name_of(const struct connection *connection)
+{
+	return &connection->vsock->names[connection - connection->vsock->pool->connections];
+}
+
 int table_create(struct vsock *vsock, struct vmm_error *error)
 {
 	void *pool = mmap(NULL, sizeof(*vsock->pool), PROT_READ | PROT_WRITE,
@@ -43,6 +51,8 @@ struct connection *table_add(struct vsock *vsock, enum connection_state state, i
 	else
 		connection = &vsock->pool->connections[vsock->connections_touched++];
 	*connection = (struct connection){ .vsock = vsock, .state = state, .socket.fd = fd };
+	*name_of(connection) = NO_PORTS;
+	vsock->names_count = vsock->connections_touched;
 	counter_add(&vsock->counters.conns_added, 1);
 	return connection;
 }
@@ -67,7 +77,7 @@ static uint32_t bucket_of(struct vsock_ports ports)
 
 void table_name(struct connection *connection, struct vsock_ports ports)
 {
-	connection->ports = ports;
+	connection->ports = *name_of(connection) = ports;
 	connection->named = true;
 	LIST_INSERT_HEAD(&connection->vsock->buckets[bucket_of(ports)], connection, bucket);
 }
@@ -88,6 +98,7 @@ void table_unname(struct connection *connection)
 	if (connection->named)
 		LIST_REMOVE(connection, bucket);
 	connection->named = false;
+	*name_of(connection) = NO_PORTS;
 }
 
 struct connection *table_find(struct vsock *vsock, struct vsock_ports ports)
@@ -133,4 +144,12 @@ struct vsock_ports table_take_reset(struct vsock *vsock)
 	vsock->resets_count--;
 	vsock->resets_start = vsock->resets_count ? (vsock->resets_start + 1) % VSOCK_MAX_RESETS : 0;
 	return ports;
+}
+
+void table_reset_saved(struct vsock *vsock)
+{
+	for (uint32_t i = 0; i < vsock->names_count; i++) {
+		if (vsock->names[i].guest != NO_PORTS.guest)
+			table_queue_reset(vsock, vsock->names[i]);
+	}
 }

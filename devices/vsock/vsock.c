@@ -6,7 +6,8 @@
  *
  * A snapshot holds no connections, so a restored device tells the driver that its own are gone (5.10.6.7). Linux
  * handles that event apart from packets, and would sweep away a new connection that overtook it. We therefore send
- * nothing until the driver has posted the event's buffer again, which it does after the sweep.
+ * nothing until the driver has posted the event's buffer again, which it does after the sweep. The sweep also misses a
+ * connection that the snapshot caught half made, so each one that there was gets a reset of its own afterwards.
  */
 #include <linux/virtio_ids.h>
 
@@ -274,6 +275,8 @@ static void vsock_activate(struct virtio_device *device, bool restored)
 	struct vsock *vsock = vsock_of(device);
 
 	vsock->event_owed = restored;
+	if (restored)
+		table_reset_saved(vsock);
 	host_listen(vsock);
 }
 
@@ -311,6 +314,7 @@ static const char *vsock_validate(const void *object)
 static const struct state_field vsock_fields[] = {
 	{ STATE_BYTES("next_port", struct vsock, next_port) },
 	{ STATE_BYTES("event_buffers", struct vsock, event_buffers) },
+	{ STATE_ARRAY("connections", struct vsock, names, names_count), STATE_OPTIONAL },
 	{ 0 },
 };
 

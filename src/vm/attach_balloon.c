@@ -8,9 +8,22 @@
 /* The arguments of a call on the IO thread. */
 struct balloon_call {
 	struct vm_device *device;
+	struct vmm_balloon wanted;
 	enum vmm_hinting command;
 	struct vmm_balloon_status status;
+	bool refused; /* for want of a driver */
 };
+
+static int run_call(struct balloon_call *call, void (*function)(void *call), struct vmm_error *error)
+{
+	loop_call(call->device->virtio->host.loop, function, call);
+	if (call->refused)
+		return error_set(
+			error, EAGAIN,
+			"the guest has not started its balloon driver yet; try again, or build its kernel with "
+			"CONFIG_VIRTIO_BALLOON");
+	return 0;
+}
 
 static int check_amount(const struct vmm *vm, const struct vmm_balloon *config, struct vmm_error *error)
 {
@@ -55,15 +68,21 @@ const struct device_kind balloon_kind = {
 
 static void call_configure(void *argument)
 {
-	struct vm_device *device = argument;
+	struct balloon_call *call = argument;
+	struct vmm_balloon *config = call->device->config;
 
-	balloon_configure(device->virtio, device->config);
+	call->refused = call->wanted.amount_mib != config->amount_mib && !call->device->virtio->active;
+	if (call->refused)
+		return;
+	config->amount_mib = call->wanted.amount_mib;
+	config->stats_polling_interval_s = call->wanted.stats_polling_interval_s;
+	balloon_configure(call->device->virtio, config);
 }
 
 static int change_balloon(struct vmm *vm, struct vm_device *device, const struct vmm_balloon *given,
 			  struct vmm_error *error)
 {
-	struct vmm_balloon *config = device->config;
+	const struct vmm_balloon *config = device->config;
 	struct vmm_balloon wanted;
 	int result = sized_copy(&wanted, sizeof(wanted), given, "vmm_balloon", error);
 
@@ -77,11 +96,7 @@ static int change_balloon(struct vmm *vm, struct vm_device *device, const struct
 	if (wanted.deflate_on_oom != config->deflate_on_oom || wanted.free_page_hinting != config->free_page_hinting ||
 	    wanted.free_page_reporting != config->free_page_reporting)
 		return error_set(error, EINVAL, "the balloon's features can be changed only before the start");
-
-	config->amount_mib = wanted.amount_mib;
-	config->stats_polling_interval_s = wanted.stats_polling_interval_s;
-	loop_call(device->virtio->host.loop, call_configure, device);
-	return 0;
+	return run_call(&(struct balloon_call){ .device = device, .wanted = wanted }, call_configure, error);
 }
 
 int vmm_set_balloon(struct vmm *vm, const struct vmm_balloon *balloon, struct vmm_error *error)
@@ -119,7 +134,9 @@ static void call_hint(void *argument)
 {
 	struct balloon_call *call = argument;
 
-	balloon_hint(call->device->virtio, call->command);
+	call->refused = !call->device->virtio->active;
+	if (!call->refused)
+		balloon_hint(call->device->virtio, call->command);
 }
 
 int vmm_balloon_hint(struct vmm *vm, enum vmm_hinting command, struct vmm_error *error)
@@ -133,6 +150,5 @@ int vmm_balloon_hint(struct vmm *vm, enum vmm_hinting command, struct vmm_error 
 		return error_set(error, EINVAL, "%u is not a hinting command", command);
 	if (!((const struct vmm_balloon *)call.device->config)->free_page_hinting)
 		return error_set(error, EINVAL, "the balloon cannot hint: set free_page_hinting before the start");
-	loop_call(call.device->virtio->host.loop, call_hint, &call);
-	return 0;
+	return run_call(&call, call_hint, error);
 }

@@ -34,9 +34,8 @@ static void detach_pmem(struct vmm *vm, struct vm_device *device)
 	fd_close(&image->fd);
 }
 
-static void close_pmem(struct vmm *vm, struct vm_device *device)
+static void close_pmem(UNUSED struct vmm *vm, struct vm_device *device)
 {
-	detach_pmem(vm, device);
 	free(device->host);
 }
 
@@ -60,10 +59,8 @@ static int attach_pmem(struct vmm *vm, struct vm_device *device, const struct vi
 		       struct vmm_error *error)
 {
 	struct image *image = device->host;
-	int result;
+	int result = open_image(vm, device->config, image, error);
 
-	detach_pmem(vm, device);
-	result = open_image(vm, device->config, image, error);
 	if (!result)
 		result = pmem_create(host, device->config, image->fd, &device->virtio, error);
 	if (result < 0) {
