@@ -34,9 +34,10 @@ static void fill_block(void)
 
 static int start(UNUSED void **state)
 {
-	config = (struct vmm_balloon){
-		.amount_mib = 3, .stats_polling_interval_s = 1000, .free_page_hinting = true, .free_page_reporting = true
-	};
+	config = (struct vmm_balloon){ .amount_mib = 3,
+				       .stats_polling_interval_s = 1000,
+				       .free_page_hinting = true,
+				       .free_page_reporting = true };
 	driver = driver_create();
 	driver_attach(driver, create());
 	driver_activate(driver, UINT64_MAX);

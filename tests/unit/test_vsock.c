@@ -181,9 +181,8 @@ static void greeting_comes_in_pieces_with_data_behind(UNUSED void **state)
 
 static void bad_greetings_are_closed_and_logged_sparingly(UNUSED void **state)
 {
-	static const char *const lines[] = { "CONNECT -1\n",  "CONNECT 4294967296\n", "CONNECT 5x\n",
-					     "LISTEN 1234\n", "CONNECT  \n",          "CONNECT 111111111111111",
-					     "CONNECT\n",     "\n" };
+	static const char *const lines[] = { "CONNECT -1\n", "CONNECT 4294967296\n",    "CONNECT 5x\n", "LISTEN 1234\n",
+					     "CONNECT  \n",  "CONNECT 111111111111111", "CONNECT\n",    "\n" };
 
 	for (size_t i = 0; i < 200; i++) {
 		int fd = vsock_guest_dial(guest, lines[i % ARRAY_SIZE(lines)]);
@@ -503,6 +502,7 @@ static void a_pause_changes_nothing_and_a_restore_resets(UNUSED void **state)
 		expect_silence();
 		post_event_buffer();
 	}
+	link_expect(guest, &old, OP(RST));
 	fresh = link_accept(guest, fd);
 	assert_int_not_equal(fresh.host_port, old.host_port);
 	assert_false(take_event());
@@ -512,9 +512,11 @@ static void a_pause_changes_nothing_and_a_restore_resets(UNUSED void **state)
 
 static void a_driver_without_event_buffers_goes_on_after_a_restore(UNUSED void **state)
 {
-	struct link link;
+	struct link closed = link_open(guest, 1), link = link_open(guest, 1);
 
+	link_send(guest, &closed, OP(RST), 0);
 	vsock_guest_restore(guest);
+	link_expect(guest, &link, OP(RST));
 	link = link_open(guest, 1);
 	expect_both_ways(&link);
 }

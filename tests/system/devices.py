@@ -1,0 +1,31 @@
+"""What the tests of the devices share."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+from harness import Vmm
+
+MIB = 1 << 20
+
+# Linux finds pmem devices in the background.
+AWAIT_PMEM = "until [ -e /dev/pmem0 ]; do usleep 50000; done"
+
+
+def memory_bytes(vm: Vmm, kind: str = "RssAnon") -> int:
+    """One of the sizes in /proc/PID/status."""
+    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{vm.pid}/status").read_text())[1])
+
+
+def descriptors(vm: Vmm) -> int:
+    return len(list(Path(f"/proc/{vm.pid}/fd").iterdir()))
+
+
+def counters(vm: Vmm, metrics: Path, group: str) -> Counter:
+    """One group's totals since the start."""
+    vm.api.action("FlushMetrics")
+    total = Counter()
+    for line in metrics.read_text().splitlines():
+        total.update(json.loads(line).get(group, {}))
+    return total
