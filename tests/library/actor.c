@@ -53,7 +53,8 @@ static bool holds_mark(const volatile uint64_t *words, uint64_t bytes)
 	return false;
 }
 
-__attribute__((noinline)) static uint64_t search(uint64_t size, const void *input, const void *output, const volatile uint64_t *mailbox)
+__attribute__((noinline)) static uint64_t search(uint64_t size, const void *input, const void *output,
+						 const volatile uint64_t *mailbox)
 {
 	uint64_t vector[2];
 	const char *stack;
