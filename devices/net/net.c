@@ -32,6 +32,22 @@ void net_lose_backend(struct net *net)
 	net->congested = false;
 }
 
+/* Short turns let a guest work on one batch while we move the next. Without polling, either the guest has no other CPU
+ * to do that on or CPU time matters most, and then a whole ring of small frames shares one interrupt. */
+struct net_turn net_turn_begin(const struct net *net, const counter_t *bytes)
+{
+	return (struct net_turn){ bytes, *bytes + VIRTIO_BUDGET * NET_MAX_FRAME,
+				  net->virtio.host.polling ? VIRTIO_BUDGET : VIRTQ_MAX_SIZE };
+}
+
+bool net_turn_goes_on(struct net *net, struct net_turn *turn)
+{
+	if (turn->frames_left-- && *turn->bytes < turn->byte_limit)
+		return true;
+	virtio_schedule(&net->virtio);
+	return false;
+}
+
 /* Waits only for what would let work go on. So traffic that the guest cannot take costs no CPU here. */
 static void net_watch(struct net *net, bool wanted)
 {

@@ -49,7 +49,19 @@ bool net_parse_mac(const char *text, uint8_t mac[ETH_ALEN]);
 int net_create(const struct vmm_net *config, struct mmds *mmds, const struct virtio_host *host, struct net **created,
 	       struct vmm_error *error);
 
-/* Within the device: one turn's work in each direction, and the end of the backend. */
+/* How much one direction may do in a turn. */
+struct net_turn {
+	const counter_t *bytes;
+	uint64_t byte_limit;
+	uint32_t frames_left;
+};
+
+/* Within the device. A turn counts the frames for which it is asked, and the growth of the counter of their bytes. When
+ * it is over, the next one has been scheduled. */
+struct net_turn net_turn_begin(const struct net *net, const counter_t *bytes);
+bool net_turn_goes_on(struct net *net, struct net_turn *turn);
+
+/* One turn's work in each direction, and the end of the backend. */
 void net_receive(struct net *net);
 void net_transmit(struct net *net);
 void net_lose_backend(struct net *net);

@@ -86,6 +86,8 @@ static void room_complete(struct net *net, struct room *room, size_t length)
 
 	room->count -= used;
 	room->bytes.count -= segments;
+	if (!room->count)
+		return;
 	memmove(room->buffers, room->buffers + used, room->count * sizeof(*room->buffers));
 	memmove(room->segments, room->segments + segments, room->bytes.count * sizeof(*room->segments));
 }
@@ -199,15 +201,13 @@ static bool receive_one(struct net *net, struct room *room)
 
 void net_receive(struct net *net)
 {
-	uint32_t budget = VIRTIO_BUDGET;
+	struct net_turn turn = net_turn_begin(net, &net->counters.rx_bytes_count);
 	struct room room;
 
 	room.bytes = (struct iov){ .segments = room.segments };
 	room.count = 0;
-	while (budget && !net->virtio.broken && receive_one(net, &room))
-		budget--;
-	if (!budget)
-		virtio_schedule(&net->virtio);
+	while (!net->virtio.broken && net_turn_goes_on(net, &turn) && receive_one(net, &room))
+		continue;
 	while (room.count && !net->virtio.broken)
 		virtq_unpop(rx_queue(net), room.buffers[--room.count].head);
 }

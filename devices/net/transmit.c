@@ -103,15 +103,13 @@ static bool transmit_one(struct net *net)
 
 void net_transmit(struct net *net)
 {
-	uint32_t budget = VIRTIO_BUDGET;
+	struct net_turn turn = net_turn_begin(net, &net->counters.tx_bytes_count);
 	int result;
 
 	if (net->congested)
 		return;
-	while (budget && transmit_one(net))
-		budget--;
-	if (!budget)
-		virtio_schedule(&net->virtio);
+	while (net_turn_goes_on(net, &turn) && transmit_one(net))
+		continue;
 	if (net->congested || net->gone || !net->backend->ops->flush)
 		return;
 	result = net->backend->ops->flush(net->backend);

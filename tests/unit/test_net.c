@@ -182,6 +182,7 @@ static void a_burst_beyond_the_budget_arrives_whole(void **state)
 {
 	start(*(struct vmm_net *)*state, UINT64_MAX);
 	rig_add_buffers(rig, VIRTQ_MAX_SIZE, BUFFER_BYTES);
+	rig->net->virtio.host.polling = true; /* for short turns */
 	for (size_t i = 0; i < 150; i++)
 		host_sends(i, 60);
 	driver_run(rig->driver);
