@@ -82,6 +82,14 @@ def test_ten_guests_share_one_copy_of_an_image(reader: Linux, folder: Path, boot
     assert sum(shares) < 1.1 * max(mapped)
 
 
+@pytest.mark.linux
+def test_a_write_to_a_read_only_image_changes_nothing(reader: Linux, folder: Path) -> None:
+    before = md5(folder / "image")
+    reader.run("umount /mnt && dd if=/bin/busybox of=/dev/pmem0 bs=4096 count=2 conv=fsync")
+    assert md5(folder / "image") == before
+    assert md5(folder / "files/data") in reader.run("mount -t ext4 -o ro,dax /dev/pmem0 /mnt && md5sum /mnt/data")
+
+
 @pytest.mark.kvm
 def test_a_writable_image_has_one_owner_and_keeps_its_size(spawn, tmp_path: Path) -> None:
     image, state, memory = tmp_path / "image", tmp_path / "state", tmp_path / "memory"
