@@ -4,13 +4,13 @@ import array
 import functools
 import json
 import socket
-from pathlib import Path
 
 from harness import TIMEOUT, Linux
 
 HOST_ADDRESS = "192.0.2.1"
 GUEST_ADDRESS = "192.0.2.2"
 GUEST_MAC = "06:00:c0:00:02:02"
+METRICS = {"metrics_path": "metrics"}  # in the VMM's folder
 
 
 def interface(iface_id: str = "eth0", tap: str = "tap0", **more) -> dict:
@@ -21,8 +21,9 @@ def bring_up(guest: Linux) -> None:
     guest.run(f"echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6; ifconfig lo up; ifconfig eth0 {GUEST_ADDRESS} up")
 
 
-def metrics(guest: Linux, path: Path) -> dict:
+def metrics(guest: Linux) -> dict:
     """The counters' growth since the last call."""
+    path = guest.dir / METRICS["metrics_path"]
     seen = path.stat().st_size
     guest.api.action("FlushMetrics")
     return json.loads(path.read_bytes()[seen:].splitlines()[-1])

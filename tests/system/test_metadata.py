@@ -2,11 +2,10 @@
 
 import hashlib
 import socket
-from pathlib import Path
 
 import pytest
 from harness import Linux, linux_config, make_tap, private_network
-from network import GUEST_MAC, HOST_ADDRESS, bring_up, interface, metrics
+from network import GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, metrics
 
 ADDRESS = "169.254.77.77"
 SERVICE_MAC = "06:01:23:45:67:01"
@@ -37,20 +36,13 @@ def captured(tap: socket.socket) -> bytes:
 
 
 @pytest.fixture(scope="module")
-def metrics_path(tmp_path_factory) -> Path:
-    path = tmp_path_factory.mktemp("metadata") / "metrics"
-    path.touch()
-    return path
-
-
-@pytest.fixture(scope="module")
-def guest(metrics_path):
+def guest():
     """eth0 and eth1 offer the service, and eth2 does not."""
     config = linux_config(
         programs=["lossy"],
         network_interfaces=[interface(guest_mac=GUEST_MAC), interface("eth1", "tap1"), interface("eth2", "tap2")],
         mmds_config={"network_interfaces": ["eth0", "eth1"], "ipv4_address": ADDRESS, "version": "V2"},
-        metrics={"metrics_path": metrics_path},
+        metrics=METRICS,
     )
     with private_network():
         make_tap("tap0")
@@ -73,14 +65,14 @@ def route(guest):
 
 
 @pytest.mark.linux
-def test_a_client_needs_a_token_and_sees_changes(guest, metrics_path):
-    metrics(guest, metrics_path)
+def test_a_client_needs_a_token_and_sees_changes(guest):
+    metrics(guest)
     assert "401" in guest.attempt(f"wget -q -O - http://{ADDRESS}/meta/id")[1]
     assert guest.run(f"{GET} http://{ADDRESS}/meta/id") == "i-1"
     guest.api.patch("/mmds", {"meta": {"new": {}}})
     assert guest.run(f"{GET} http://{ADDRESS}/meta").split() == ["empty", "id", "new/"]
     assert "Content-Length: 0" in guest.run(f"{GET} -S http://{ADDRESS}/meta/empty")
-    counters = metrics(guest, metrics_path)["mmds"]
+    counters = metrics(guest)["mmds"]
     assert (counters["connections_created"], counters["rx_no_token"], counters["rx_invalid_token"]) == (4, 1, 0)
 
 
@@ -108,12 +100,12 @@ def test_more_clients_than_connections_are_all_served(guest):
 
 
 @pytest.mark.linux
-def test_lost_repeated_and_reordered_segments(guest, route, metrics_path):
+def test_lost_repeated_and_reordered_segments(guest, route):
     route("dev eth2")
     guest.run(f"arp -i eth2 -s {ADDRESS} {SERVICE_MAC}; lossy eth2 eth0 >/tmp/relay")
-    metrics(guest, metrics_path)
+    metrics(guest)
     assert guest.run(f"{GET} http://{ADDRESS}/large | md5sum").split()[0] == LARGE_MD5
-    assert metrics(guest, metrics_path)["mmds"]["tx_bytes"] > 1.2 * len(LARGE)  # it did have to send again
+    assert metrics(guest)["mmds"]["tx_bytes"] > 1.2 * len(LARGE)  # it did have to send again
     assert guest.run(f"for i in $(seq 8); do {GET} http://{ADDRESS}/meta/id; done") == "i-1" * 8
     guest.run("kill $(cat /tmp/relay)")
 

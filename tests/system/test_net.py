@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import Linux, cpu_seconds, linux_config, make_tap, private_network, sh, wait_until
-from network import GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, bring_up, interface, metrics, transfer
+from network import GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, metrics, transfer
 
 MIB = 1 << 20
 UNLIMITED = {"bandwidth": {"size": 0, "refill_time": 0}, "ops": {"size": 0, "refill_time": 0}}
@@ -18,16 +18,9 @@ ONE_FRAME_AN_HOUR = {"ops": {"size": 1, "refill_time": 3_600_000}}
 
 
 @pytest.fixture(scope="module")
-def metrics_path(tmp_path_factory) -> Path:
-    path = tmp_path_factory.mktemp("net") / "metrics"
-    path.touch()
-    return path
-
-
-@pytest.fixture(scope="module")
-def guest(metrics_path):
+def guest():
     interfaces = [interface(guest_mac=GUEST_MAC, mtu=9000), interface("eth1", "tap1")]
-    config = linux_config(programs=["transfer"], network_interfaces=interfaces, metrics={"metrics_path": metrics_path})
+    config = linux_config(programs=["transfer"], network_interfaces=interfaces, metrics=METRICS)
     with private_network():
         Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
         make_tap("tap0")
@@ -91,10 +84,10 @@ def test_mac_and_mtu_reach_the_guest(guest):
 
 @pytest.mark.linux
 @pytest.mark.parametrize(("direction", "side"), [("send", "tx"), ("receive", "rx")])
-def test_bulk_data_is_intact_and_offloaded(guest, metrics_path, direction, side):
-    metrics(guest, metrics_path)
+def test_bulk_data_is_intact_and_offloaded(guest, direction, side):
+    metrics(guest)
     transfer(guest, direction, 8 * MIB)
-    counters = metrics(guest, metrics_path)["net_eth0"]
+    counters = metrics(guest)["net_eth0"]
     assert 8 * MIB < counters[f"{side}_bytes_count"] < 10 * MIB
     assert counters[f"{side}_bytes_count"] / counters[f"{side}_packets_count"] > 1514
     assert counters["rx_fails"] == counters["tx_fails"] == counters["tx_spoofed_mac_count"] == 0
@@ -102,13 +95,13 @@ def test_bulk_data_is_intact_and_offloaded(guest, metrics_path, direction, side)
 
 @pytest.mark.linux
 @pytest.mark.parametrize(("direction", "side"), [("send", "tx"), ("receive", "rx")])
-def test_a_limiter_holds_its_direction_back(guest, metrics_path, limit, direction, side):
+def test_a_limiter_holds_its_direction_back(guest, limit, direction, side):
     limit(**{side: {"bandwidth": {"size": 25_000, "refill_time": 100}}})
-    metrics(guest, metrics_path)
+    metrics(guest)
     start = time.monotonic()
     transfer(guest, direction, 600_000)
     assert time.monotonic() - start > 2  # the first bucket and one packet of 64 KiB go on credit
-    counters = metrics(guest, metrics_path)["net_eth0"]
+    counters = metrics(guest)["net_eth0"]
     throttled = {side for side in ("rx", "tx") if counters[f"{side}_rate_limiter_throttled"]}
     assert throttled == {side}
 
@@ -123,10 +116,10 @@ def test_a_throttled_interface_sleeps_until_a_patch_frees_it(guest, limit):
 
 
 @pytest.mark.linux
-def test_an_interface_without_buffers_sleeps(guest, metrics_path):
+def test_an_interface_without_buffers_sleeps(guest):
     guest.run("ifconfig eth0 down")
     assert_sleeps_through_a_flood(guest)
-    assert metrics(guest, metrics_path)["net_eth0"]["no_rx_avail_buffer"] > 0
+    assert metrics(guest)["net_eth0"]["no_rx_avail_buffer"] > 0
     bring_up(guest)
     transfer(guest, "receive", MIB)
 
@@ -144,12 +137,12 @@ def test_the_taps_offloads_follow_the_driver_through_a_rebind(guest):
 
 
 @pytest.mark.linux
-def test_a_deleted_tap_costs_only_its_interface(guest, metrics_path):
+def test_a_deleted_tap_costs_only_its_interface(guest):
     guest.run("ifconfig eth1 198.51.100.2 up; ping -c 1 198.51.100.1")
     sh("ip", "link", "delete", "tap1")
     guest.expect_log("interface eth1: its tap or peer is gone")
     assert guest.attempt("ping -c 5 -i 0.05 -W 1 198.51.100.1")[0] == 1
-    assert metrics(guest, metrics_path)["net_eth1"]["tx_fails"] >= 5
+    assert metrics(guest)["net_eth1"]["tx_fails"] >= 5
     assert guest.stderr.count("interface eth1") == 1
     guest.run("ifconfig eth1 down")
     transfer(guest, "send", MIB)
