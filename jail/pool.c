@@ -102,16 +102,24 @@ static int try_slot(struct cgroup *slot, const struct cgroup *pool, unsigned ind
 	return result;
 }
 
+/* Starts that come together have neighbouring pids. Fibonacci hashing spreads them over the pool, where they would
+ * otherwise fill one long run of slots that each later search has to walk. */
+static unsigned first_slot(unsigned size)
+{
+	uint32_t fraction = (uint32_t)getpid() * UINT32_C(2654435769);
+
+	return (unsigned)((uint64_t)fraction * size >> 32);
+}
+
 int pool_claim(struct cgroup *slot, const char *path, unsigned version, struct vmm_error *error)
 {
 	AUTO_CLOSE_CGROUP struct cgroup pool = { 0 };
 	int size = open_pool(&pool, path, version, error);
-	unsigned first = (unsigned)getpid();
 
 	if (size < 0)
 		return size;
-	for (int i = 0; i < size; i++) {
-		int result = try_slot(slot, &pool, (first + (unsigned)i) % (unsigned)size, error);
+	for (unsigned count = (unsigned)size, first = first_slot(count), i = 0; i < count; i++) {
+		int result = try_slot(slot, &pool, (first + i) % count, error);
 
 		if (result != -EBUSY)
 			return result;
