@@ -41,7 +41,7 @@ int keeper_folder(char *path, size_t size, struct vmm_error *error)
 	else
 		snprintf(path, size, "/tmp/vmm-%u", geteuid());
 	if ((mkdir(path, 0700) < 0 && errno != EEXIST) || lstat(path, &status) < 0)
-		return error_errno(error, "cannot make \"%s\"", path);
+		return error_errno(error, "cannot make \"%s\" (XDG_RUNTIME_DIR can name another place)", path);
 	if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)))
 		return error_set(error, EPERM,
 				 "\"%s\" must be a directory of yours with mode 700; remove it, or set XDG_RUNTIME_DIR",
@@ -112,7 +112,7 @@ void keeper_serve(const struct keeper *keeper, struct watch *watch)
 		answer(client, request, watch);
 		if (request == KEEPER_STOP) {
 			/* Left open: the client waits for it to close as the process ends. */
-			client = -1;
+			(void)fd_take(&client);
 			return;
 		}
 	}
@@ -141,6 +141,7 @@ int keeper_ask(const char *name, enum keeper_request request, struct keeper_repl
 {
 	AUTO_CLOSE int fd = dial(name, error);
 	struct envelope envelope;
+	const struct cmsghdr *control;
 	char byte = (char)request;
 	int agent;
 
@@ -157,8 +158,9 @@ int keeper_ask(const char *name, enum keeper_request request, struct keeper_repl
 				 reply->pid);
 	if (request != KEEPER_CONNECT)
 		return 0;
-	if (!envelope.message.msg_controllen)
+	control = CMSG_FIRSTHDR(&envelope.message);
+	if (!control)
 		return error_set(error, EAGAIN, "the VM named %s cannot take another command now", name);
-	memcpy(&agent, CMSG_DATA(CMSG_FIRSTHDR(&envelope.message)), sizeof(agent));
+	memcpy(&agent, CMSG_DATA(control), sizeof(agent));
 	return agent;
 }

@@ -90,5 +90,7 @@ void tail_report(struct tail *tail, const char *source)
 		lines += tail->text[start - 1] == '\n';
 	tail->text[tail->length] = '\0';
 	for (const char *line = strtok_r(tail->text + start, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest))
-		report("%s: %s", source, line);
+		/* passt says this before each line of its own on a host with no syslog. */
+		if (!strstr(line, " bytes to syslog"))
+			report("%s: %s", source, line);
 }
