@@ -100,9 +100,13 @@ def clone(tmp_path_factory, own_resolver) -> list[object]:
     return ["run", "--template", template]
 
 
-def reach(*addresses: str) -> list[str]:
-    """A command that prints who answers at each address that does. A dropped frame shows only as silence."""
-    tries = [f'(name=$(timeout 6 {" ".join(fetch(at))}) && echo "{at} $name") &' for at in addresses]
+def reach(open_to: list[str], hidden: list[str]) -> list[str]:
+    """A command that prints who answers where. A dropped frame shows only as silence, so `hidden` get a time limit."""
+    tries = [
+        f'(name=$({limit} {" ".join(fetch(address))}) && echo "{address} $name") &'
+        for limit, addresses in (("timeout 5", hidden), ("", open_to))
+        for address in addresses
+    ]
     return ["sh", "-c", " ".join(["exec 2>/dev/null;", *tries, "wait"])]
 
 
@@ -118,14 +122,14 @@ def test_user_networking_reaches_the_world_and_not_the_host(clone, own_resolver)
     leak = "ip address flush dev lo; echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet"
     output("exec", "user", "sh", "-ec", leak)
     hidden = ["127.0.0.1", "192.0.0.1", HOST, HOST6, "198.51.100.9", PRIVATE, PRIVATE6, LINK_LOCAL]
-    assert answers(output("exec", "user", *reach(PUBLIC, *hidden))) == {PUBLIC: "world"}
+    assert answers(output("exec", "user", *reach([PUBLIC], hidden))) == {PUBLIC: "world"}
     for address in set(hidden) - {"192.0.0.1"}:
         socket.create_connection((address, PORT), TIMEOUT).close()
     output("stop", "user")
 
 
 def test_private_ranges_on_request(clone, own_resolver):
-    command = reach(PRIVATE, PRIVATE6, HOST, LINK_LOCAL)
+    command = reach([PRIVATE, PRIVATE6], [HOST, LINK_LOCAL])
     said = output(*clone, "--net", "user", "--allow-private", *command, prefix=own_resolver)
     assert answers(said) == {PRIVATE: "world", PRIVATE6: "world"}
 
