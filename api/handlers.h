@@ -40,7 +40,7 @@ handler_t get_metadata, put_metadata, patch_metadata, put_metadata_config;
 json_t *metadata_config_encode(const struct vmm_mmds *mmds);
 
 /* snapshot.c */
-handler_t create_snapshot, load_snapshot;
+handler_t create_snapshot, load_snapshot, record_working_set;
 
 /* monitoring.c */
 handler_t put_logger, put_metrics, get_prometheus;

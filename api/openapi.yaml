@@ -307,6 +307,15 @@ paths:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/SnapshotLoad"}}}
       responses: *done
+  /snapshot/working-set:
+    put:
+      summary: Record the pages that a VM restored from a file has used
+      x-vmm: true
+      x-phase: after
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/WorkingSet"}}}
+      responses: *done
   /logger:
     put:
       summary: Set up the log
@@ -589,6 +598,11 @@ components:
         snapshot_path: {type: string}
         mem_file_path: {type: string, description: A Diff is merged into the file if that exists.}
         snapshot_type: {type: string, enum: [Full, Diff], default: Full}
+    WorkingSet:
+      type: object
+      additionalProperties: false
+      required: [working_set_path]
+      properties: {working_set_path: {type: string}}
     SnapshotLoad: &snapshot
       description: Give either mem_backend or mem_file_path.
       type: object
@@ -607,6 +621,7 @@ components:
         enable_diff_snapshots: {<<: *flag, deprecated: true}
         clock_realtime: {<<: *flag, description: Move the guest's clock on by the time since the snapshot.}
         huge_pages: {type: string, enum: [Snapshot, None, Transparent, 2M], default: Snapshot}
+        working_set_path: {<<: *text, x-vmm: true, description: Recorded pages to read ahead.}
         drive_overrides:
           x-vmm: true
           type: array

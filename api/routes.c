@@ -60,6 +60,7 @@ static const struct route routes[] = {
 	{ PUT, "/mmds/config", put_metadata_config, BEFORE_START, SETTINGS, "mmds" },
 	{ PUT, "/snapshot/create", create_snapshot, AFTER_START, SETTINGS, "" },
 	{ PUT, "/snapshot/load", load_snapshot, BEFORE_START, SETTINGS, "" },
+	{ PUT, "/snapshot/working-set", record_working_set, AFTER_START, SETTINGS, "" },
 	{ PUT, "/logger", put_logger, BEFORE_START, SETTINGS, "logger" },
 	{ PUT, "/metrics", put_metrics, BEFORE_START, SETTINGS, "metrics" },
 	{ GET, "/prometheus", get_prometheus, ANY_TIME, NO_BODY, "" },

@@ -13,6 +13,7 @@ struct create_body {
 struct load_body {
 	const char *snapshot_path;
 	const char *mem_file_path;
+	const char *working_set_path;
 	json_t *mem_backend;
 	json_t *drive_overrides;
 	json_t *network_overrides;
@@ -57,6 +58,12 @@ static const struct field load_fields[] = {
 	FIELD(load_body, drive_overrides),
 	FIELD(load_body, network_overrides, .flags = NOT_NULL),
 	FIELD(load_body, vsock_override),
+	FIELD(load_body, working_set_path),
+	{ 0 },
+};
+
+static const struct field record_fields[] = {
+	FIELD(load_body, working_set_path, .flags = REQUIRED),
 	{ 0 },
 };
 
@@ -101,6 +108,14 @@ int create_snapshot(struct call *call, struct vmm_error *error)
 	if (!result)
 		metrics_time(&call->api->metrics, request.diff ? LATENCY_DIFF_SNAPSHOT : LATENCY_FULL_SNAPSHOT, began);
 	return result;
+}
+
+int record_working_set(struct call *call, struct vmm_error *error)
+{
+	struct load_body body = { 0 };
+	int result = schema_decode(record_fields, call->body, &body, error);
+
+	return result < 0 ? result : vmm_snapshot_record(call->api->vm, body.working_set_path, error);
 }
 
 static int too_many(struct vmm_error *error)
@@ -182,6 +197,7 @@ int load_snapshot(struct call *call, struct vmm_error *error)
 	huge_pages = body.huge_pages;
 	request.huge_pages = body.huge_pages == HUGE_PAGES_AS_SAVED ? NULL : &huge_pages;
 	request.snapshot_path = body.snapshot_path;
+	request.working_set_path = body.working_set_path;
 	request.track_dirty_pages = body.track_dirty_pages || body.enable_diff_snapshots;
 	request.clock_realtime = body.clock_realtime;
 	request.resume_vm = body.resume_vm;

@@ -415,6 +415,7 @@ struct vmm_snapshot_load {
 	/* Ends with NULL. Each names an interface and replaces its backend, host_dev_name, fd and filter. */
 	const struct vmm_net *const *network_overrides;
 	const char *vsock_override;            /* another uds_path */
+	const char *working_set_path;          /* from vmm_snapshot_record: pages to read ahead, or NULL */
 	const enum vmm_huge_pages *huge_pages; /* NULL keeps the saved setting */
 	enum vmm_mem_backend backend_type;
 	bool track_dirty_pages;
@@ -423,6 +424,9 @@ struct vmm_snapshot_load {
 };
 /* In place of vmm_start, on a VM with no kernel, CPU template or devices set. Its serial port's settings apply. */
 int vmm_snapshot_load(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error);
+
+/* Writes down which pages a VM that was restored with VMM_MEM_FILE has used so far. It needs /proc. */
+int vmm_snapshot_record(struct vmm *vm, const char *working_set_path, struct vmm_error *error);
 
 struct vmm_snapshot_info {
 	const struct vmm_config *config;

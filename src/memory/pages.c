@@ -9,6 +9,7 @@
 
 #define CHUNK_PAGES 4096 /* asked about in one call */
 
+#define PAGEMAP "/proc/self/pagemap"
 #define PAGEMAP_PRESENT BIT(63)
 #define PAGEMAP_SWAPPED BIT(62)
 
@@ -54,7 +55,7 @@ static void add_touched(const struct memory *memory, uint64_t *pages)
 {
 	struct sysinfo host;
 	bool may_swap = sysinfo(&host) < 0 || host.totalswap;
-	AUTO_CLOSE int pagemap = may_swap ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
+	AUTO_CLOSE int pagemap = may_swap ? open(PAGEMAP, O_RDONLY | O_CLOEXEC) : -1;
 
 	for (uint64_t first = 0; first < page_count(memory); first += CHUNK_PAGES) {
 		uint64_t count = min_u64(CHUNK_PAGES, page_count(memory) - first);
@@ -99,6 +100,21 @@ uint64_t *pages_changed(const struct memory *memory)
 	if (!memory->track_writes)
 		add_touched(memory, pages);
 	return pages;
+}
+
+int pages_mapped(const struct memory *memory, uint64_t **pages, struct vmm_error *error)
+{
+	AUTO_CLOSE int pagemap = open(PAGEMAP, O_RDONLY | O_CLOEXEC);
+
+	if (pagemap < 0)
+		return error_errno(error, "cannot open " PAGEMAP);
+	*pages = calloc(1, memory_bitmap_bytes(memory));
+	if (!*pages)
+		return error_no_memory(error);
+	for (uint64_t first = 0; first < page_count(memory); first += CHUNK_PAGES)
+		if (!add_mapped(memory, *pages, first, min_u64(CHUNK_PAGES, page_count(memory) - first), pagemap))
+			return error_set(error, EIO, "cannot read " PAGEMAP);
+	return 0;
 }
 
 void pages_mark_clean(struct memory *memory)

@@ -11,6 +11,10 @@ uint64_t *pages_used(const struct memory *memory);
 /* The pages that may have changed: with track_writes those marked dirty, else also all that were ever touched. */
 uint64_t *pages_changed(const struct memory *memory);
 
+/* The pages that this process has mapped now, exactly; also while the guest runs. Needs /proc. The caller frees
+ * *pages, even after a failure. */
+int pages_mapped(const struct memory *memory, uint64_t **pages, struct vmm_error *error);
+
 void pages_mark_clean(struct memory *memory);
 
 enum pages_zeros {

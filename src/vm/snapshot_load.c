@@ -13,6 +13,7 @@
 #include "vm/attach_drive.h"
 #include "vm/machine.h"
 #include "vm/snapshot_file.h"
+#include "vm/working_set.h"
 
 struct restore {
 	struct vmm *vm;
@@ -31,7 +32,7 @@ static int add_drive(struct restore *restore, struct vmm_drive *config, struct s
 {
 	const struct vmm_drive_override *const *overrides = restore->request.drive_overrides;
 	bool saved = config->ephemeral;
-	struct file_range contents;
+	struct file_range contents = { .fd = -1 };
 	uint64_t size;
 	int result = saved ? state_load(section, "image", &snapshot_image_table, &size, error) : 0;
 
@@ -287,6 +288,9 @@ static int build(const struct restore *restore, struct vmm_error *error)
 	loop_set_paused(&machine->loop, true);
 
 	result = load_memory(restore, machine, error);
+	if (!result && restore->request.working_set_path)
+		result = working_set_prefetch(&machine->memory, restore->summary.id, restore->request.working_set_path,
+					      error);
 	if (!result)
 		result = load_devices(restore, machine, error);
 	if (!result)
@@ -308,6 +312,8 @@ static int check_request(const struct vmm *vm, const struct vmm_snapshot_load *r
 				 "a snapshot cannot be loaded once a kernel, a CPU template or a device is set");
 	if ((uint32_t)request->backend_type > VMM_MEM_UFFD)
 		return error_field(error, "backend_type", EINVAL, "unknown value");
+	if (request->working_set_path && request->backend_type != VMM_MEM_FILE)
+		return error_field(error, "working_set_path", EINVAL, "only the File backend can prefetch");
 	return 0;
 }
 

@@ -85,7 +85,9 @@ def assert_same_memory(first: Path, second: Path) -> None:
 @contextlib.contextmanager
 def fault_handler(socket: Path, memory: Path) -> Iterator[subprocess.Popen]:
     """Serves one restore from `memory`. The next line of its stdout is the handshake."""
-    with subprocess.Popen([BUILD / "tests/guests/linux/fault_handler", socket, memory], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [BUILD / "tests/guests/linux/fault_handler", socket, memory], stdout=subprocess.PIPE
+    ) as process:
         try:
             assert process.stdout.readline() == b"ready\n"
             yield process

@@ -3,6 +3,7 @@
 import json
 import lzma
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -285,6 +286,26 @@ def test_an_ephemeral_drive_is_a_reflink_where_there_are_any(spawn, clone, tmp_p
         vm.api.snapshot(folder / "s", folder / "m")
         obey(clone(folder / "s", folder / "m"), "g1")
         assert shutil.disk_usage(folder).used - before < 8 * MIB
+
+
+@pytest.mark.kvm
+def test_a_recorded_working_set_is_prefetched(spawn, clone, template, tmp_path):
+    pages, first = tmp_path / "pages", clone(*template)
+    obey(first, "h1")
+    first.api.put("/snapshot/working-set", {"working_set_path": pages})
+
+    vm = spawn(prefix=["strace", "-o", tmp_path / "calls", "-e", "trace=fadvise64"])
+    first.api.snapshot(tmp_path / "s", tmp_path / "m")
+    request = load_request(tmp_path / "s", tmp_path / "m", working_set_path=pages)
+    assert "not a working set of this snapshot" in vm.api.refused("PUT", "/snapshot/load", request)
+    vm.api.restore(*template, working_set_path=pages)
+    obey(vm, "h1")
+    vm.process.terminate()
+    vm.wait()
+    calls = re.findall(r"fadvise64\(\d+, (\d+), (\d+), POSIX_FADV_WILLNEED\) += 0", (tmp_path / "calls").read_text())
+    asked = {offset for start, size in calls for offset in range(int(start), int(start) + int(size), 4096)}
+    assert asked >= {20 * MIB + 4096 + 65536 * block for block in range(64)}
+    assert len(asked) * 4096 < 8 * MIB
 
 
 @pytest.fixture
