@@ -11,7 +11,7 @@
 /* What one token adds to the level. */
 static token_level_t token(const struct token_bucket *bucket)
 {
-	return (token_level_t)(min_u64(bucket->config.refill_time, FOREVER / NS_PER_MS) * NS_PER_MS);
+	return (token_level_t)min_u64(bucket->config.refill_time, FOREVER / NS_PER_MS) * NS_PER_MS;
 }
 
 /* What one nanosecond adds to the level. */

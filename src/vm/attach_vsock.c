@@ -23,7 +23,7 @@ static bool listens_on(const struct listener *listener, const char *path)
 {
 	struct stat status;
 
-	return listener && listener->fd >= 0 && lstat(path, &status) == 0 && status.st_dev == listener->device &&
+	return listener->fd >= 0 && lstat(path, &status) == 0 && status.st_dev == listener->device &&
 	       status.st_ino == listener->inode;
 }
 
@@ -59,7 +59,7 @@ static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm
 		return error_no_memory(error);
 	*listener = (struct listener){ .fd = -1 };
 
-	if (config->uds_path && listens_on(previous, config->uds_path)) {
+	if (config->uds_path && previous && listens_on(previous, config->uds_path)) {
 		*listener = *previous;
 		previous->fd = -1;
 	} else if (config->uds_path) {

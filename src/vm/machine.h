@@ -78,5 +78,5 @@ uint32_t machine_device_line(const struct machine *machine, uint32_t index);
 
 /* The ways in which a guest ends (exit.c). Only the first counts. */
 void machine_on_reset(struct i8042 *i8042);
-void machine_on_vcpu_end(struct vcpu_group *group, enum vcpu_end end, const char *detail);
+void machine_on_vcpu_end(struct vcpu_group *group, enum vcpu_end how, const char *detail);
 void machine_on_memory_lost(struct userfault *userfault);

@@ -102,8 +102,8 @@ static uint16_t post_indirect(struct session *session, uint32_t queue, const str
 
 	table.address = driver_allocate(driver, table.length);
 	descriptors = driver_host(driver, table.address);
-	for (uint16_t i = 0; i < count; i++) {
-		descriptors[i] = (struct vring_desc){ buffers[i].address, buffers[i].length, 0, i + 1 };
+	for (uint32_t i = 0; i < count; i++) {
+		descriptors[i] = (struct vring_desc){ buffers[i].address, buffers[i].length, 0, (uint16_t)(i + 1) };
 		descriptors[i].flags |= buffers[i].writable ? VRING_DESC_F_WRITE : 0;
 		descriptors[i].flags |= i + 1U < count ? VRING_DESC_F_NEXT : 0;
 	}
