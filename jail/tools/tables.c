@@ -241,6 +241,7 @@ static const struct rule starting[] = {
 	ALLOW(bind, "listeners"),
 	ALLOW(listen, "the same"),
 	ALLOW(link, "the same"),
+	ALLOW(fadvise64, "prefetching a snapshot's working set"),
 	ALLOW(userfaultfd, "memory that a page-fault handler serves"),
 	IOCTL_FAMILY(UFFDIO, "the same"),
 	ALLOW(pidfd_open, "watching that handler"),

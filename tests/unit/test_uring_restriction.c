@@ -59,11 +59,12 @@ static void only_the_disk_operations_pass(UNUSED void **state)
 				 BIT(IORING_OP_WRITEV) | BIT(IORING_OP_FSYNC) | BIT(IORING_OP_FALLOCATE);
 
 	/* Every kernel that we support knows these. */
-	for (uint8_t operation = 0; operation <= IORING_OP_TEE; operation++) {
-		int result = submit((struct io_uring_sqe){ operation, IOSQE_FIXED_FILE, .fd = (int)file.slot });
+	for (int operation = 0; operation <= IORING_OP_TEE; operation++) {
+		int result =
+			submit((struct io_uring_sqe){ (uint8_t)operation, IOSQE_FIXED_FILE, .fd = (int)file.slot });
 
 		if ((result != -EACCES) != !!(allowed & BIT(operation)))
-			fail_msg("operation %u gave %d", operation, result);
+			fail_msg("operation %d gave %d", operation, result);
 	}
 }
 
