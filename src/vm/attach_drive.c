@@ -262,7 +262,9 @@ int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_h
 
 	retire_image(vm, device);
 	free(device->config);
-	*device = (struct vm_device){ &drive_kind, config->drive_id, config, image, device->virtio };
+	device->id = config->drive_id;
+	device->config = config;
+	device->host = image;
 	config = NULL;
 	return 0;
 }

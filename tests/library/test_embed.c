@@ -62,10 +62,11 @@ static struct guest start(const char *arguments)
 
 static void expect_output(struct guest guest, const char *text)
 {
-	char seen[32];
-	size_t length = strlen(text);
+	char seen;
 
-	require(recv(guest.console, seen, length, MSG_WAITALL) == (ssize_t)length && !memcmp(seen, text, length), text);
+	/* Not MSG_WAITALL, which the kernel cuts short when it frees the io_uring of a VM that this thread started. */
+	for (const char *next = text; *next; next++)
+		require(read(guest.console, &seen, 1) == 1 && seen == *next, text);
 }
 
 static void expect_exit(struct guest guest, enum vmm_exit_reason reason)

@@ -294,14 +294,12 @@ def test_a_recorded_working_set_is_prefetched(spawn, clone, template, tmp_path):
     obey(first, "h1")
     first.api.put("/snapshot/working-set", {"working_set_path": pages})
 
-    vm = spawn(prefix=["strace", "-o", tmp_path / "calls", "-e", "trace=fadvise64"])
+    vm = spawn(prefix=["strace", "-D", "-o", tmp_path / "calls", "-e", "trace=fadvise64"])
     first.api.snapshot(tmp_path / "s", tmp_path / "m")
     request = load_request(tmp_path / "s", tmp_path / "m", working_set_path=pages)
     assert "not a working set of this snapshot" in vm.api.refused("PUT", "/snapshot/load", request)
     vm.api.restore(*template, working_set_path=pages)
     obey(vm, "h1")
-    vm.process.terminate()
-    vm.wait()
     calls = re.findall(r"fadvise64\(\d+, (\d+), (\d+), POSIX_FADV_WILLNEED\) += 0", (tmp_path / "calls").read_text())
     asked = {offset for start, size in calls for offset in range(int(start), int(start) + int(size), 4096)}
     assert asked >= {20 * MIB + 4096 + 65536 * block for block in range(64)}
