@@ -62,7 +62,11 @@ guest_interrupt_gate:
 	pushq %rax
 	movl $LAPIC_EOI, %eax
 	movl $0, (%rax)
-	popq %rax
+	movq 8(%rsp), %rax		/* an emulator may let it in between STI and HLT, which would then sleep on */
+	cmpb $0xf4, (%rax)
+	jne 1f
+	incq 8(%rsp)
+1:	popq %rax
 	iretq
 
 	.data
