@@ -1,9 +1,15 @@
-/* usage: test_embed PROBE TEST */
+/* usage: test_embed GUEST TEST */
+#include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <linux/if_tun.h>
 #include <malloc.h>
+#include <net/if.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 #include <vmm.h>
@@ -28,7 +34,7 @@ struct usage {
 	int64_t heap_bytes;
 };
 
-static const char *probe;
+static const char *kernel;
 static pthread_barrier_t all_running;
 
 /* cmocka's assertions work on one thread only. */
@@ -40,10 +46,10 @@ static void require(bool condition, const char *otherwise)
 	}
 }
 
-static struct guest start(const char *arguments)
+static struct guest start_with(const char *arguments, const struct vmm_net *net)
 {
-	struct vmm_machine machine = { .size = sizeof(machine), .vcpu_count = 1, .mem_size_mib = 32 };
-	struct vmm_boot boot = { .size = sizeof(boot), .kernel_image_path = probe, .boot_args = arguments };
+	struct vmm_machine machine = { .size = sizeof(machine), .vcpu_count = 1, .mem_size_mib = 64 };
+	struct vmm_boot boot = { .size = sizeof(boot), .kernel_image_path = kernel, .boot_args = arguments };
 	struct vmm_entropy entropy = { .size = sizeof(entropy) };
 	struct vmm_serial serial = { .size = sizeof(serial) };
 	struct vmm_error error;
@@ -54,10 +60,16 @@ static struct guest start(const char *arguments)
 	serial.input_fd = serial.output_fd = ends[1];
 	require(!vmm_create(NULL, &vm, &error) && !vmm_set_machine(vm, &machine, &error) &&
 			!vmm_set_boot(vm, &boot, &error) && !vmm_set_serial(vm, &serial, &error) &&
-			!vmm_set_entropy(vm, &entropy, &error) && !vmm_start(vm, &error),
+			!vmm_set_entropy(vm, &entropy, &error) && !(net && vmm_set_net(vm, net, &error)) &&
+			!vmm_start(vm, &error),
 		error.message);
 	close(ends[1]);
 	return (struct guest){ vm, ends[0] };
+}
+
+static struct guest start(const char *arguments)
+{
+	return start_with(arguments, NULL);
 }
 
 static void expect_output(struct guest guest, const char *text)
@@ -197,17 +209,45 @@ static void a_crash_is_an_event(UNUSED void **state)
 	destroy(bystander);
 }
 
+/* The guest is tests/guests/bench. The VM has to keep the tap alive, since we close it. */
+static void a_tap_can_be_given_by_descriptor(UNUSED void **state)
+{
+	struct ifreq tap = { .ifr_name = "tap0", .ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR };
+	struct vmm_net net = { .size = sizeof(net), .iface_id = "eth0", .backend = VMM_NET_TAP_FD };
+	struct pollfd frames = { .events = POLLIN };
+	uint8_t frame[ETH_FRAME_LEN];
+	struct guest guest;
+
+	assert_int_equal(unshare(CLONE_NEWNET), 0);
+	frames.fd = socket(AF_PACKET, SOCK_RAW, htons(ETH_P_802_EX1));
+	net.fd = open("/dev/net/tun", O_RDWR);
+	assert_int_equal(ioctl(net.fd, TUNSETIFF, &tap), 0);
+	tap.ifr_flags = IFF_UP;
+	assert_int_equal(ioctl(frames.fd, SIOCSIFFLAGS, &tap), 0);
+	guest = start_with("device=net op=send size=100 count=1", &net);
+	close(net.fd);
+
+	expect_output(guest, "READY\n");
+	assert_int_equal(write(guest.console, "g", 1), 1);
+	assert_int_equal(poll(&frames, 1, PATIENCE_MS), 1);
+	assert_int_equal(read(frames.fd, frame, sizeof(frame)), ETH_HLEN + 100);
+	assert_int_equal(frame[ETH_HLEN + 99], 99);
+	destroy(guest);
+	assert_int_equal(if_nametoindex("tap0"), 0);
+}
+
 int main(int count, char **arguments)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_hundred_vms_live_at_once),
 		cmocka_unit_test(a_thousand_rounds_leave_nothing_behind),
 		cmocka_unit_test(a_crash_is_an_event),
+		cmocka_unit_test(a_tap_can_be_given_by_descriptor),
 	};
 
 	if (count != 3)
 		return 2;
-	probe = arguments[1];
+	kernel = arguments[1];
 	allow_many_descriptors();
 	cmocka_set_test_filter(arguments[2]);
 	return cmocka_run_group_tests(tests, NULL, NULL);

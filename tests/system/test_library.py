@@ -81,10 +81,16 @@ def test_strict_c_and_cpp_link_every_function_with_only_liburing(tmp_path, compi
 
 @pytest.mark.kvm
 @pytest.mark.parametrize(
-    "name", ["a_hundred_vms_live_at_once", "a_thousand_rounds_leave_nothing_behind", "a_crash_is_an_event"]
+    ("guest", "name"),
+    [
+        ("probe", "a_hundred_vms_live_at_once"),
+        ("probe", "a_thousand_rounds_leave_nothing_behind"),
+        ("probe", "a_crash_is_an_event"),
+        ("bench", "a_tap_can_be_given_by_descriptor"),
+    ],
 )
-def test_embedding(name):
-    command = [PROGRAMS / "test_embed", small_guest("probe"), name]
+def test_embedding(guest, name):
+    command = [PROGRAMS / "test_embed", small_guest(guest), name]
     done = subprocess.run(command, capture_output=True, text=True, timeout=6 * TIMEOUT)
     assert done.returncode == 0 and f"OK ] {name}" in done.stdout, done.stdout + done.stderr
 
