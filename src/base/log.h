@@ -24,5 +24,4 @@ void log_write(const struct log *log, struct log_limit *limit, enum vmm_log_leve
 #define log_error(log, ...) log_write(log, NULL, VMM_LOG_ERROR, __FILE__, __LINE__, __VA_ARGS__)
 #define log_warn(log, ...) log_write(log, NULL, VMM_LOG_WARN, __FILE__, __LINE__, __VA_ARGS__)
 #define log_info(log, ...) log_write(log, NULL, VMM_LOG_INFO, __FILE__, __LINE__, __VA_ARGS__)
-#define log_debug(log, ...) log_write(log, NULL, VMM_LOG_DEBUG, __FILE__, __LINE__, __VA_ARGS__)
 #define log_limited(log, limit, ...) log_write(log, limit, VMM_LOG_WARN, __FILE__, __LINE__, __VA_ARGS__)

@@ -44,13 +44,6 @@ static int find_static_template(enum vmm_cpu_template which, const struct vmm_cp
 	return template_find(which, host.eax, modifiers, error);
 }
 
-int cpu_template_check(enum vmm_cpu_template which, struct vmm_error *error)
-{
-	const struct vmm_cpu *modifiers;
-
-	return find_static_template(which, &modifiers, error);
-}
-
 /* The most that a guest can have on this host. */
 static int read_offer(const struct kvm *kvm, struct cpu_id *cpuid, struct vmm_error *error)
 {

@@ -20,9 +20,6 @@ struct cpu_model {
 	bool smt;
 };
 
-/* Whether this host's processor can wear a static template. Needs no KVM. */
-int cpu_template_check(enum vmm_cpu_template which, struct vmm_error *error);
-
 /* Takes what KVM supports and applies custom or, if that is NULL, the machine's template. custom outlives model. */
 int cpu_model_init(struct cpu_model *model, const struct kvm *kvm, const struct vmm_machine *machine,
 		   const struct vmm_cpu *custom, struct vmm_error *error);
