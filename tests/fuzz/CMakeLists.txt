@@ -11,8 +11,9 @@ if(NOT VMM_FUZZ)
 endif()
 
 # Line counts go nowhere unless LLVM_PROFILE_FILE asks for them.
+# Their paths are relative, or ccache would hand us objects that name another checkout.
 set(instruments -fsanitize=fuzzer-no-link -fprofile-instr-generate=/dev/null)
-target_compile_options(vmm_options INTERFACE ${instruments} -fcoverage-mapping -O1)
+target_compile_options(vmm_options INTERFACE ${instruments} -fcoverage-mapping -fcoverage-compilation-dir=. -O1)
 target_link_options(vmm_options INTERFACE ${instruments})
 
 add_library(fuzz_frame STATIC ${frame_sources})

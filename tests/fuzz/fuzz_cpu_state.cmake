@@ -1,0 +1,1 @@
+target_link_options(fuzz_cpu_state PRIVATE LINKER:--wrap=ioctl)
