@@ -16,6 +16,7 @@ PERIOD = 251  # as in the guest
 ETHERTYPE = 0x88B5
 SO_RCVBUFFORCE = 33
 VSOCK_PORT = 5000
+TAP_QUEUE = 32767  # the most that newer kernels allow
 ETHERNET_HEADER = bytes([2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1]) + ETHERTYPE.to_bytes(2, "big")
 
 
@@ -24,12 +25,12 @@ def pattern(size: int) -> bytes:
 
 
 def net(name: str, op: str, size: int, count: int, subject: Subject, **options) -> dict:
-    count, stream = subject.scaled(count), pattern(size + PERIOD)
+    count, stream = min(subject.scaled(count), TAP_QUEUE - 1), pattern(size + PERIOD)
     payloads = [stream[offset : offset + size] for offset in range(PERIOD)]
     with private_network(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
         Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
         tap = make_tap(address=None)
-        sh("ip", "link", "set", tap, "mtu", 65521, "txqueuelen", count + 1, "address", "02:00:00:00:00:01")
+        sh("ip", "link", "set", tap, "mtu", 65521, "txqueuelen", TAP_QUEUE, "address", "02:00:00:00:00:01")
         wire.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 29)
         wire.bind((tap, ETHERTYPE))
         wire.settimeout(TIMEOUT)
@@ -70,8 +71,8 @@ def vsock(name: str, op: str, size: int, count: int, subject: Subject) -> dict:
 BENCHMARKS = [
     Benchmark(name, functools.partial(device, name, *shape), 5)
     for device, name, *shape in (
-        (net, "net_send_small", "send", 50, 100_000),
-        (net, "net_receive_small", "receive", 50, 100_000),
+        (net, "net_send_small", "send", 50, 30_000),
+        (net, "net_receive_small", "receive", 50, 30_000),
         (net, "net_send_bulk", "send", 60_000, 5_000),
         (net, "net_receive_bulk", "receive", 60_000, 5_000),
         (vsock, "vsock_send_small", "send", 64, 200_000),
