@@ -12,3 +12,10 @@ int net_backend_adopt(int fd, struct vmm_error *error)
 		return error_errno(error, "cannot make descriptor %d non-blocking", fd);
 	return fd_duplicate(fd, error);
 }
+
+void net_backend_destroy(struct net_backend *backend)
+{
+	if (backend && backend->ops->close)
+		backend->ops->close(backend);
+	free(backend);
+}

@@ -24,14 +24,18 @@ struct net_backend_ops {
 	/* Takes one packet. After -EAGAIN, offer it again when fd is writable. -EPERM: the filter dropped it. */
 	int (*send)(struct net_backend *backend, struct iov *packet);
 
-	/* Optional. Ends a batch of sends. After -EAGAIN, call it again when fd is writable. */
+	/* Ends a batch of sends, and may report that one of them failed after all. After -EAGAIN, call it again when fd
+	 * is writable. */
 	int (*flush)(struct net_backend *backend);
 
 	/* Optional. From now on, produces only packets that a driver with these features understands. */
 	int (*set_features)(struct net_backend *backend, uint64_t features);
+
+	/* Optional. Releases what it holds beside its own block of memory. */
+	void (*close)(struct net_backend *backend);
 };
 
-/* One block for free(). fd is borrowed. */
+/* fd is borrowed. */
 struct net_backend {
 	const struct net_backend_ops *ops;
 	int fd;
@@ -45,6 +49,9 @@ int net_stream_adopt(int fd, struct vmm_error *error);
 /* Each works on config->fd, and returns NULL if there is no memory. */
 struct net_backend *net_tap_create(const struct vmm_net *config);
 struct net_backend *net_stream_create(const struct vmm_net *config);
+
+/* Accepts NULL. */
+void net_backend_destroy(struct net_backend *backend);
 
 /* For the two adopters: a duplicate of fd, after which both are non-blocking. */
 int net_backend_adopt(int fd, struct vmm_error *error);

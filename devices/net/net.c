@@ -118,7 +118,7 @@ static void net_destroy(struct virtio_device *device)
 	net_watch(net, false);
 	mmds_leave(&net->mmds);
 	virtio_destroy(device);
-	free(net->backend);
+	net_backend_destroy(net->backend);
 	free(net);
 }
 
@@ -156,7 +156,7 @@ int net_create(const struct vmm_net *config, struct mmds *mmds, const struct vir
 	int result;
 
 	if (!net) {
-		free(backend);
+		net_backend_destroy(backend);
 		return error_no_memory(error);
 	}
 	net->backend = backend;
@@ -164,7 +164,7 @@ int net_create(const struct vmm_net *config, struct mmds *mmds, const struct vir
 	net_describe(net, config);
 	result = virtio_init(&net->virtio, host, error);
 	if (result < 0) {
-		free(backend);
+		net_backend_destroy(backend);
 		free(net);
 		return result;
 	}

@@ -1,43 +1,168 @@
-/* A tap speaks virtio's packet format itself, so each packet is one system call straight on the guest's buffers. */
-#include <fcntl.h>
+/*
+ * A tap speaks virtio's packet format itself, one packet to a system call. A lone or large packet goes that way,
+ * straight on the guest's buffers. For a small one the call costs far more than a copy, so once several have come in a
+ * row, the next ones pass through buffers of ours in batches.
+ */
 #include <linux/if_tun.h>
-#include <net/if.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "base/fd.h"
 #include "devices/net/backend.h"
+#include "io/batch.h"
 
-#define TAP_FLAGS (IFF_TAP | IFF_NO_PI | IFF_VNET_HDR)
+#define SMALL_PACKET (2 * KIB)
 
-static ssize_t tap_receive(struct net_backend *tap, const struct iov *room)
+/* Small packets in a row, after which more are expected. A read that finds nothing is wasted, so reads wait longer. */
+#define SEND_STREAK 2
+#define RECEIVE_STREAK 4
+
+struct tap {
+	struct net_backend backend;
+	struct batch batch;
+
+	uint32_t in_streak;
+	uint32_t in_next, in_count;
+	struct batch_item in[BATCH_SIZE];
+
+	uint32_t out_streak;
+	uint32_t out_count;
+	int out_failure; /* of a packet that was taken earlier in this turn */
+	struct batch_item out[BATCH_SIZE];
+
+	/* Touched only as far as they are used. */
+	uint8_t out_buffers[BATCH_SIZE][SMALL_PACKET];
+	uint8_t in_buffers[BATCH_SIZE][NET_MAX_PACKET];
+};
+
+static struct tap *tap_of(struct net_backend *backend)
 {
-	ssize_t length = readv(tap->fd, room->segments, (int)room->count);
-
-	if (length > 0)
-		return length;
-	return length < 0 && (errno == EAGAIN || errno == EFAULT) ? -errno : -EPIPE;
+	return CONTAINER_OF(backend, struct tap, backend);
 }
 
-static int tap_send(struct net_backend *tap, struct iov *packet)
+/* Asks for no more than have just come, so that at most half of all reads find nothing. */
+static void read_ahead(struct tap *tap)
 {
-	ssize_t sent = packet->count == 1 ? write(tap->fd, packet->segments->iov_base, packet->length)
-					  : writev(tap->fd, packet->segments, (int)packet->count);
+	tap->in_next = 0;
+	tap->in_count = tap->in_streak;
+	for (uint32_t i = 0; i < tap->in_count; i++)
+		tap->in[i] = (struct batch_item){ .data = tap->in_buffers[i], .length = NET_MAX_PACKET };
+	batch_run(&tap->batch, tap->backend.fd, BATCH_READ, tap->in, tap->in_count);
+}
 
-	if (sent >= 0)
-		return 0;
-	/* A tap says EIO while its link is down, and EBADFD once it has been deleted. */
-	if (errno == EIO)
+static ssize_t take_read_ahead(struct tap *tap, const struct iov *room)
+{
+	struct iovec storage[NET_MAX_SEGMENTS];
+	struct iov cursor = iov_clone(room, storage);
+	const struct batch_item *item;
+
+	/* A packet may have come just after a read that found none. */
+	do
+		item = &tap->in[tap->in_next++];
+	while (item->result == -EAGAIN && tap->in_next < tap->in_count);
+	if (item->result <= 0)
+		return item->result;
+	return iov_write(&cursor, item->data, min_u64((size_t)item->result, item->length)) ? item->result : -EFAULT;
+}
+
+static ssize_t read_direct(const struct tap *tap, const struct iov *room)
+{
+	ssize_t length = readv(tap->backend.fd, room->segments, (int)room->count);
+
+	return length < 0 ? -error_number() : length;
+}
+
+static ssize_t tap_receive(struct net_backend *backend, const struct iov *room)
+{
+	struct tap *tap = tap_of(backend);
+	ssize_t length;
+
+	if (tap->in_next == tap->in_count && tap->in_streak >= RECEIVE_STREAK && tap->batch.saves_calls)
+		read_ahead(tap);
+	length = tap->in_next < tap->in_count ? take_read_ahead(tap, room) : read_direct(tap, room);
+	if (length <= 0 || length > (ssize_t)SMALL_PACKET)
+		tap->in_streak = 0;
+	else if (tap->in_streak < BATCH_SIZE)
+		tap->in_streak++;
+	return length > 0 || length == -EAGAIN || length == -EFAULT ? length : -EPIPE;
+}
+
+/* A tap says EIO while its link is down, and EBADFD once it has been deleted. */
+static int send_failure(int code)
+{
+	if (code == EIO)
 		return -ENETDOWN;
-	return errno == EBADFD ? -EPIPE : -errno;
+	return code == EBADFD ? -EPIPE : -code;
+}
+
+/* Returns 0, or -EAGAIN if the tap had no room for some, which then stay. */
+static int write_gathered(struct tap *tap)
+{
+	uint32_t count = tap->out_count;
+
+	if (!count)
+		return 0;
+	batch_run(&tap->batch, tap->backend.fd, BATCH_WRITE, tap->out, count);
+	tap->out_count = 0;
+	for (const struct batch_item *item = tap->out; item < tap->out + count; item++) {
+		if (item->result == -EAGAIN) {
+			memmove(tap->out_buffers[tap->out_count], item->data, item->length);
+			tap->out[tap->out_count++].length = item->length;
+		} else if (item->result < 0) {
+			tap->out_failure = send_failure(-item->result);
+		}
+	}
+	return tap->out_count ? -EAGAIN : 0;
+}
+
+static int gather(struct tap *tap, struct iov *packet)
+{
+	struct batch_item *item = &tap->out[tap->out_count];
+
+	*item = (struct batch_item){ .data = tap->out_buffers[tap->out_count], .length = (uint32_t)packet->length };
+	if (!iov_read(packet, item->data, item->length))
+		return -EMSGSIZE;
+	tap->out_count++;
+	return 0;
+}
+
+static int tap_send(struct net_backend *backend, struct iov *packet)
+{
+	struct tap *tap = tap_of(backend);
+	bool is_small = packet->length <= SMALL_PACKET;
+	bool gathers = is_small && tap->out_streak >= SEND_STREAK && tap->batch.saves_calls;
+	ssize_t sent;
+
+	if ((!gathers || tap->out_count == BATCH_SIZE) && write_gathered(tap) < 0)
+		return -EAGAIN;
+	if (gathers)
+		return gather(tap, packet);
+	sent = packet->count == 1 ? write(backend->fd, packet->segments->iov_base, packet->length)
+				  : writev(backend->fd, packet->segments, (int)packet->count);
+	tap->out_streak = sent >= 0 && is_small ? tap->out_streak + 1 : 0;
+	return sent < 0 ? send_failure(error_number()) : 0;
+}
+
+static int tap_flush(struct net_backend *backend)
+{
+	struct tap *tap = tap_of(backend);
+	int result = write_gathered(tap);
+
+	if (result < 0)
+		return result;
+	result = tap->out_failure;
+	tap->out_failure = 0;
+	tap->out_streak = 0;
+	return result;
 }
 
 /* Each offload builds on the one before (virtio 1.2, 5.1.3.1), and the kernel refuses a set that skips one. */
-static int tap_set_features(struct net_backend *tap, uint64_t features)
+static int tap_set_features(struct net_backend *backend, uint64_t features)
 {
+	struct tap *tap = tap_of(backend);
 	unsigned long offloads = 0;
 
+	tap->in_next = tap->in_count; /* those were made for the driver before */
 	if (features & BIT(VIRTIO_NET_F_GUEST_CSUM))
 		offloads |= TUN_F_CSUM;
 	if (offloads && features & BIT(VIRTIO_NET_F_GUEST_TSO4))
@@ -46,7 +171,12 @@ static int tap_set_features(struct net_backend *tap, uint64_t features)
 		offloads |= TUN_F_TSO6;
 	if (offloads & (TUN_F_TSO4 | TUN_F_TSO6) && features & BIT(VIRTIO_NET_F_GUEST_ECN))
 		offloads |= TUN_F_TSO_ECN;
-	return ioctl(tap->fd, TUNSETOFFLOAD, offloads) < 0 ? -errno : 0;
+	return ioctl(backend->fd, TUNSETOFFLOAD, offloads) < 0 ? -errno : 0;
+}
+
+static void tap_close(struct net_backend *backend)
+{
+	batch_destroy(&tap_of(backend)->batch);
 }
 
 static const struct net_backend_ops tap_ops = {
@@ -55,76 +185,19 @@ static const struct net_backend_ops tap_ops = {
 		    BIT(VIRTIO_NET_F_GUEST_TSO6) | BIT(VIRTIO_NET_F_GUEST_ECN),
 	.receive = tap_receive,
 	.send = tap_send,
+	.flush = tap_flush,
 	.set_features = tap_set_features,
+	.close = tap_close,
 };
 
 struct net_backend *net_tap_create(const struct vmm_net *config)
 {
-	struct net_backend *tap = malloc(sizeof(*tap));
+	struct tap *tap = malloc(sizeof(*tap));
 
-	if (tap)
-		*tap = (struct net_backend){ .ops = &tap_ops, .fd = config->fd };
-	return tap;
-}
-
-/* A persistent tap keeps both settings from its last user. */
-static int tap_prepare(int fd, const char *name, struct vmm_error *error)
-{
-	int header_bytes = NET_HEADER_BYTES;
-
-	if (ioctl(fd, TUNSETVNETHDRSZ, &header_bytes) < 0 || ioctl(fd, TUNSETOFFLOAD, 0UL) < 0)
-		return error_errno(error, "cannot set the tap \"%s\" up", name);
-	return 0;
-}
-
-static int tap_refused(const char *name, int code, struct vmm_error *error)
-{
-	switch (code) {
-	case EBUSY:
-		return error_set(error, code, "the tap \"%s\" is in use; give each interface its own", name);
-	case EINVAL:
-		return error_set(error, code, "\"%s\" is another kind of device, or a tap with several queues", name);
-	case EPERM:
-		return error_set(error, code,
-				 "the tap \"%s\" is absent or another user's; as root, run: ip tuntap add %s mode tap "
-				 "user USER",
-				 name, name);
-	default:
-		return error_set(error, code, "cannot open the tap \"%s\": %s", name, error_text(code));
-	}
-}
-
-int net_tap_open(const char *name, struct vmm_error *error)
-{
-	struct ifreq request = { .ifr_flags = TAP_FLAGS };
-	size_t length = strlen(name);
-	AUTO_CLOSE int fd = -1;
-	int result;
-
-	/* For an empty name or one with %d the kernel would pick another, which nobody could then find. */
-	if (!length || length >= IFNAMSIZ || strpbrk(name, "/:% \t\n\v\f\r") || !strcmp(name, ".") ||
-	    !strcmp(name, ".."))
-		return error_set(error, EINVAL,
-				 "\"%s\" cannot name a tap: use 1 to %d bytes without spaces, /, : or %%", name,
-				 IFNAMSIZ - 1);
-	memcpy(request.ifr_name, name, length);
-	fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
-	if (fd < 0)
-		return error_errno(error, "cannot open /dev/net/tun for the tap \"%s\"", name);
-	if (ioctl(fd, TUNSETIFF, &request) < 0)
-		return tap_refused(name, error_number(), error);
-	result = tap_prepare(fd, name, error);
-	return result < 0 ? result : fd_take(&fd);
-}
-
-int net_tap_adopt(int fd, struct vmm_error *error)
-{
-	struct ifreq request = { 0 };
-	int result;
-
-	/* TUNGETIFF reports IFF_NOFILTER in the bit of IFF_NO_PI, so that one has to be taken on trust. */
-	if (ioctl(fd, TUNGETIFF, &request) < 0 || (request.ifr_flags & TAP_FLAGS) != TAP_FLAGS)
-		return error_set(error, EINVAL, "descriptor %d is not a tap with IFF_NO_PI and IFF_VNET_HDR", fd);
-	result = tap_prepare(fd, request.ifr_name, error);
-	return result < 0 ? result : net_backend_adopt(fd, error);
+	if (!tap)
+		return NULL;
+	memset(tap, 0, offsetof(struct tap, out_buffers));
+	tap->backend = (struct net_backend){ .ops = &tap_ops, .fd = config->fd };
+	batch_init(&tap->batch);
+	return &tap->backend;
 }

@@ -110,7 +110,7 @@ void net_transmit(struct net *net)
 		return;
 	while (net_turn_goes_on(net, &turn) && transmit_one(net))
 		continue;
-	if (net->congested || net->gone || !net->backend->ops->flush)
+	if (net->congested || net->gone)
 		return;
 	result = net->backend->ops->flush(net->backend);
 	if (result < 0)

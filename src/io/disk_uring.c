@@ -1,13 +1,8 @@
-/*
- * The io_uring engine. seccomp cannot see what goes through a ring, so this one is restricted for good, before it is
- * enabled, to a few operations on registered files.
- */
-#include <liburing.h>
-
+/* The io_uring engine. Its ring is restricted to a few operations on registered files. */
 #include "io/disk_engine.h"
+#include "io/ring.h"
 
-/* Small, since rings count as locked memory. Completions that do not fit wait in the kernel. */
-#define RING_ENTRIES 64
+#define RING_ENTRIES 64 /* completions that do not fit wait in the kernel */
 
 /* A cached transfer runs within the submitting call, so one this large goes to the kernel's workers. */
 #define INLINE_LIMIT (2 * MIB)
@@ -109,9 +104,9 @@ static void uring_destroy(struct disk_engine *engine)
 	free(uring);
 }
 
-static int restrict_and_enable(struct io_uring *ring)
+static int make_ring(struct io_uring *ring)
 {
-	struct io_uring_restriction rules[] = {
+	static const struct io_uring_restriction rules[] = {
 		{ .opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READ },
 		{ .opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READV },
 		{ .opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_WRITE },
@@ -122,38 +117,20 @@ static int restrict_and_enable(struct io_uring *ring)
 		{ .opcode = IORING_RESTRICTION_SQE_FLAGS_ALLOWED, .sqe_flags = IOSQE_ASYNC },
 		{ .opcode = IORING_RESTRICTION_REGISTER_OP, .register_op = IORING_REGISTER_FILES_UPDATE },
 	};
-	uint32_t fd = (uint32_t)ring->ring_fd;
 	int slots[DISK_MAX_FILES];
-	int result;
 
 	for (size_t i = 0; i < ARRAY_SIZE(slots); i++)
 		slots[i] = -1;
-	result = io_uring_register(fd, IORING_REGISTER_FILES, slots, ARRAY_SIZE(slots));
-	if (result >= 0)
-		result = io_uring_register(fd, IORING_REGISTER_RESTRICTIONS, rules, ARRAY_SIZE(rules));
-	if (result >= 0)
-		result = io_uring_register(fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
-	return result;
+	return ring_create(ring, &(struct ring_setup){ RING_ENTRIES, rules, ARRAY_SIZE(rules), slots, DISK_MAX_FILES });
 }
 
 int disk_uring_create(struct disk_engine **engine)
 {
 	AUTO_FREE struct uring *uring = malloc(sizeof(*uring));
-	int result;
+	int result = uring ? make_ring(&uring->ring) : -ENOMEM;
 
-	if (!uring)
-		return -ENOMEM;
-	/* The IO thread is always asleep or about to make a call, so it needs no interrupt to finish requests. */
-	result = io_uring_queue_init(RING_ENTRIES, &uring->ring, IORING_SETUP_R_DISABLED | IORING_SETUP_COOP_TASKRUN);
-	if (result == -EINVAL) /* before Linux 5.19 */
-		result = io_uring_queue_init(RING_ENTRIES, &uring->ring, IORING_SETUP_R_DISABLED);
 	if (result < 0)
 		return result;
-	result = restrict_and_enable(&uring->ring);
-	if (result < 0) {
-		io_uring_queue_exit(&uring->ring);
-		return result;
-	}
 	uring->engine = (struct disk_engine){ .watch.fd = uring->ring.ring_fd,
 					      .submit = uring_submit,
 					      .reap = uring_reap,

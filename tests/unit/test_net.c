@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -191,6 +192,65 @@ static void a_burst_beyond_the_budget_arrives_whole(void **state)
 		guest_gets(i, 60);
 }
 
+static size_t mixed_size(size_t i)
+{
+	return i % 40 == 39 ? 9000 : 60 + i;
+}
+
+static void post_burst(size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		uint32_t length = (uint32_t)(NET_HEADER_BYTES + mixed_size(i));
+		struct driver_buffer buffer = { driver_allocate(rig->driver, length), length, false };
+
+		memcpy(driver_host(rig->driver, buffer.address + NET_HEADER_BYTES), pattern + i, mixed_size(i));
+		driver_post(rig->driver, NET_TX_QUEUE, &buffer, 1);
+	}
+}
+
+static void bursts_of_mixed_sizes_keep_their_order(void **state)
+{
+	start(*(struct vmm_net *)*state, UINT64_MAX);
+	rig_add_buffers(rig, VIRTQ_MAX_SIZE, BUFFER_BYTES);
+	post_burst(100);
+	for (size_t i = 0; i < 100; i++)
+		host_sends(i, mixed_size(i));
+	for (size_t i = 0; i < 100; i++) {
+		guest_gets(i, mixed_size(i));
+		host_gets(i, mixed_size(i));
+	}
+	assert_int_equal(rig_receive(rig, got), 0);
+	host_gets_nothing();
+}
+
+static void a_burst_survives_a_tap_that_fills_up_within_it(UNUSED void **state)
+{
+	start(tap, UINT64_MAX);
+	assert_int_equal(setsockopt(rig->config.fd, SOL_SOCKET, SO_SNDBUF, &(int){ 4096 }, sizeof(int)), 0);
+	post_burst(39);
+	driver_run(rig->driver);
+	assert_true(rig->net->congested);
+	for (size_t i = 0; i < 39; i++) {
+		driver_run(rig->driver);
+		host_gets(i, mixed_size(i));
+	}
+	host_gets_nothing();
+}
+
+static void frames_that_were_read_ahead_do_not_reach_the_next_driver(UNUSED void **state)
+{
+	start(tap, UINT64_MAX);
+	for (size_t i = 0; i < 8; i++)
+		host_sends(i, 60);
+	rig_add_buffers(rig, 5, BUFFER_BYTES);
+	driver_run(rig->driver);
+	assert_int_equal(recv(rig->config.fd, got, 1, MSG_PEEK), -1);
+	driver_activate(rig->driver, 0);
+	rig_add_buffers(rig, 5, BUFFER_BYTES);
+	host_sends(9, 60);
+	guest_gets(9, 60);
+}
+
 static void a_frame_that_can_never_fit_is_dropped(UNUSED void **state)
 {
 	static const uint64_t features[] = { 0, RIG_MERGEABLE };
@@ -367,6 +427,9 @@ int main(void)
 		TEST(bulk_traffic_is_not_copied),
 		ON_BOTH(frames_wait_for_buffers_and_keep_their_order),
 		ON_BOTH(a_burst_beyond_the_budget_arrives_whole),
+		ON_BOTH(bursts_of_mixed_sizes_keep_their_order),
+		TEST(a_burst_survives_a_tap_that_fills_up_within_it),
+		TEST(frames_that_were_read_ahead_do_not_reach_the_next_driver),
 		TEST(a_frame_that_can_never_fit_is_dropped),
 		TEST(malformed_frames_are_dropped_and_a_tiny_buffer_needs_a_reset),
 		ON_BOTH(a_slow_reader_loses_nothing),
