@@ -14,6 +14,9 @@
 #define TURN_BYTES (4 * MIB)                   /* copied in one turn, if all of it is cached */
 #define FLIGHT_BYTES (256 * MIB)               /* no request starts beyond this, which bounds the wait for a pause */
 
+/* With a processor of its own, a guest refills one short batch while we work on the next. */
+#define POLLED_BUDGET 16
+
 /* A chain is in flight once at most, so there is always a request to take the next one into. */
 #define MAX_REQUESTS (VIRTQ_MAX_SIZE + 1)
 
@@ -292,9 +295,10 @@ static void block_serve(struct virtio_device *device)
 {
 	struct block *block = block_of(device);
 	uint64_t enough = block->bytes_in_flight + TURN_BYTES;
+	uint32_t budget = device->host.polling ? POLLED_BUDGET : VIRTIO_BUDGET;
 
 	for (uint32_t count = 1; start_next(block); count++) {
-		if (count == VIRTIO_BUDGET || block->bytes_in_flight >= enough) {
+		if (count == budget || block->bytes_in_flight >= enough) {
 			virtio_schedule(device);
 			break;
 		}
