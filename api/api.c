@@ -43,7 +43,7 @@ void api_close(struct api *api)
 	metrics_close(&api->metrics);
 }
 
-int api_start(struct api *api, const struct vmm_snapshot_load *snapshot, struct vmm_error *error)
+int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error)
 {
 	int result;
 

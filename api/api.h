@@ -3,7 +3,7 @@
 
 #include "api/metrics.h"
 #include "api/mmds_server.h"
-#include "api/socket_file.h"
+#include "base/socket_file.h"
 
 /* The release of Firecracker whose API this is. */
 #define API_LEVEL "1.17.0"
@@ -35,7 +35,7 @@ void api_close(struct api *api);
 int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error);
 
 /* Boots the VM, or restores it if snapshot is not NULL. */
-int api_start(struct api *api, const struct vmm_snapshot_load *snapshot, struct vmm_error *error);
+int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error);
 
 bool api_started(const struct api *api);
 

@@ -75,7 +75,7 @@ int patch_balloon_statistics(struct call *call, struct vmm_error *error)
 int get_balloon_statistics(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon_status status = { .size = sizeof(status) };
-	int result = vmm_balloon_status(call->api->vm, &status, error);
+	int result = vmm_get_balloon_status(call->api->vm, &status, error);
 	json_t *reply;
 
 	if (result < 0)
@@ -117,7 +117,7 @@ int stop_hinting(struct call *call, struct vmm_error *error)
 int get_hinting(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon_status status = { .size = sizeof(status) };
-	int result = vmm_balloon_status(call->api->vm, &status, error);
+	int result = vmm_get_balloon_status(call->api->vm, &status, error);
 	json_t *guest_cmd;
 
 	if (result < 0)

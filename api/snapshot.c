@@ -68,8 +68,8 @@ static const struct field record_fields[] = {
 };
 
 static const struct field backend_fields[] = {
-	FIELD(vmm_snapshot_load, backend_type, .flags = REQUIRED, .names = backend_names),
-	FIELD(vmm_snapshot_load, backend_path, .flags = REQUIRED),
+	FIELD(vmm_load_request, backend_type, .flags = REQUIRED, .names = backend_names),
+	FIELD(vmm_load_request, backend_path, .flags = REQUIRED),
 	{ 0 },
 };
 
@@ -94,7 +94,7 @@ static const struct field vsock_override_fields[] = {
 
 int create_snapshot(struct call *call, struct vmm_error *error)
 {
-	struct vmm_snapshot_create request = { .size = sizeof(request) };
+	struct vmm_save_request request = { .size = sizeof(request) };
 	struct create_body body = { 0 };
 	uint64_t began = clock_now();
 	int result = schema_decode(create_fields, call->body, &body, error);
@@ -147,7 +147,7 @@ static int add_net(void *context, json_t *item, struct vmm_error *error)
 	return schema_decode(network_override_fields, item, net, error);
 }
 
-static int decode_backend(const struct load_body *body, struct vmm_snapshot_load *request, struct vmm_error *error)
+static int decode_backend(const struct load_body *body, struct vmm_load_request *request, struct vmm_error *error)
 {
 	if (!body->mem_backend == !body->mem_file_path)
 		return error_set(error, EINVAL, "give either mem_backend or mem_file_path");
@@ -157,8 +157,8 @@ static int decode_backend(const struct load_body *body, struct vmm_snapshot_load
 	return schema_within("mem_backend", schema_decode(backend_fields, body->mem_backend, request, error), error);
 }
 
-static int decode_overrides(const struct load_body *body, struct overrides *overrides,
-			    struct vmm_snapshot_load *request, struct vmm_error *error)
+static int decode_overrides(const struct load_body *body, struct overrides *overrides, struct vmm_load_request *request,
+			    struct vmm_error *error)
 {
 	struct vmm_vsock vsock = { 0 };
 	int result = schema_each("drive_overrides", body->drive_overrides, add_drive, overrides, error);
@@ -177,7 +177,7 @@ static int decode_overrides(const struct load_body *body, struct overrides *over
 
 int load_snapshot(struct call *call, struct vmm_error *error)
 {
-	struct vmm_snapshot_load request = { .size = sizeof(request) };
+	struct vmm_load_request request = { .size = sizeof(request) };
 	struct load_body body = { .huge_pages = HUGE_PAGES_AS_SAVED };
 	struct overrides overrides = { 0 };
 	enum vmm_huge_pages huge_pages;

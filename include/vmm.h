@@ -24,8 +24,6 @@
 
 #ifdef __cplusplus
 extern "C" {
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wshadow" /* as with stat, three functions share a name with their struct */
 #endif
 
 #define VMM_SIGNAL 62 /* SIGRTMAX - 2 */
@@ -66,8 +64,8 @@ struct vmm_options {
 	size_t size;
 	void *context; /* the callbacks' first argument */
 	void (*log)(void *context, const struct vmm_log_entry *entry);
-	/* Runs first on each new thread, and on all of them before any guest instruction: the place for a seccomp
-	 * filter or an affinity. A negative errno fails the start. No thread is created after the start. */
+	/* Runs first on each thread that outlasts the start, and on all of them before any guest instruction: the place
+	 * for a seccomp filter or an affinity. A negative errno fails the start. No thread is created after it. */
 	int (*thread_start)(void *context, enum vmm_thread role);
 	/* The page-fault handler of a restored VM has died. Any thread that now touches a missing page, the caller
 	 * of vmm_pause or vmm_snapshot_create included, waits for ever: going on with zeros would ruin the guest's
@@ -365,7 +363,7 @@ struct vmm_balloon_status {
 	uint64_t stats_present;     /* bit n: the guest reported stats[n] */
 	uint64_t stats[32];         /* by VIRTIO_BALLOON_S_... of linux/virtio_balloon.h */
 };
-int vmm_balloon_status(struct vmm *vm, struct vmm_balloon_status *status, struct vmm_error *error);
+int vmm_get_balloon_status(struct vmm *vm, struct vmm_balloon_status *status, struct vmm_error *error);
 
 enum vmm_hinting {
 	VMM_HINTING_START,      /* the guest gets the hinted pages back as soon as it has finished */
@@ -385,14 +383,14 @@ void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct
 
 /* ---- Snapshots ---- */
 
-struct vmm_snapshot_create {
+struct vmm_save_request {
 	size_t size;
 	const char *snapshot_path;
 	const char *mem_file_path;
 	bool diff; /* only the pages changed since the last snapshot; merged into mem_file_path if that exists */
 };
 /* The VM must be paused. On failure earlier files are whole, unless they are mount points. */
-int vmm_snapshot_create(struct vmm *vm, const struct vmm_snapshot_create *request, struct vmm_error *error);
+int vmm_snapshot_create(struct vmm *vm, const struct vmm_save_request *request, struct vmm_error *error);
 
 enum vmm_mem_backend {
 	VMM_MEM_FILE, /* a private mapping of the file, shared between clones until they write */
@@ -407,7 +405,7 @@ struct vmm_drive_override {
 	bool shared;
 };
 
-struct vmm_snapshot_load {
+struct vmm_load_request {
 	size_t size;
 	const char *snapshot_path;
 	const char *backend_path;
@@ -423,7 +421,7 @@ struct vmm_snapshot_load {
 	bool resume_vm;      /* else the VM is left paused */
 };
 /* In place of vmm_start, on a VM with no kernel, CPU template or devices set. Its serial port's settings apply. */
-int vmm_snapshot_load(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error);
+int vmm_snapshot_load(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error);
 
 /* Writes down which pages a VM that was restored with VMM_MEM_FILE has used so far. It needs /proc. */
 int vmm_snapshot_record(struct vmm *vm, const char *working_set_path, struct vmm_error *error);
@@ -492,7 +490,6 @@ int vmm_function_call(struct vmm_function *function, const void *input, size_t i
 int vmm_function_reset(struct vmm_function *function, struct vmm_error *error);
 
 #ifdef __cplusplus
-#pragma GCC diagnostic pop
 }
 #endif
 

@@ -1,4 +1,5 @@
-/* The public structs that start with their size. */
+/* The public structs that start with their size. A new member must lie wholly beyond the size that the struct had in
+ * the last release: an initializer need not zero the padding at its end. */
 #pragma once
 
 #include "base/error.h"

@@ -115,7 +115,7 @@ static void call_status(void *argument)
 	balloon_status(call->device->virtio, &call->status);
 }
 
-int vmm_balloon_status(struct vmm *vm, struct vmm_balloon_status *status, struct vmm_error *error)
+int vmm_get_balloon_status(struct vmm *vm, struct vmm_balloon_status *status, struct vmm_error *error)
 {
 	struct balloon_call call = { 0 };
 	int result = vm_device_running(vm, &balloon_kind, NULL, &call.device, error);

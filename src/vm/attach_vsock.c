@@ -1,9 +1,9 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/socket_file.h"
 #include "base/unix_socket.h"
 #include "devices/vsock/vsock.h"
 #include "vm/vm.h"
@@ -14,33 +14,22 @@
 
 struct listener {
 	int fd;
-	dev_t device; /* of the socket's file */
-	ino_t inode;
+	struct socket_file file;
 };
-
-/* The file may have been removed since, and the path be another VM's by now. */
-static bool listens_on(const struct listener *listener, const char *path)
-{
-	struct stat status;
-
-	return listener->fd >= 0 && lstat(path, &status) == 0 && status.st_dev == listener->device &&
-	       status.st_ino == listener->inode;
-}
 
 static int listen_on(struct listener *listener, const char *path, struct vmm_error *error)
 {
 	AUTO_CLOSE int fd = unix_listen(path, error);
-	struct stat status;
 	int result;
 
 	if (fd < 0)
 		return fd;
-	if (lstat(path, &status) < 0) {
+	if (!socket_file_note(&listener->file, path)) {
 		result = error_errno(error, "cannot listen on \"%s\"", path);
 		unlink(path);
 		return result;
 	}
-	*listener = (struct listener){ fd_take(&fd), status.st_dev, status.st_ino };
+	listener->fd = fd_take(&fd);
 	return 0;
 }
 
@@ -59,9 +48,9 @@ static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm
 		return error_no_memory(error);
 	*listener = (struct listener){ .fd = -1 };
 
-	if (config->uds_path && previous && listens_on(previous, config->uds_path)) {
+	if (config->uds_path && previous && socket_file_is_at(&previous->file, config->uds_path)) {
 		*listener = *previous;
-		previous->fd = -1;
+		*previous = (struct listener){ .fd = -1 };
 	} else if (config->uds_path) {
 		result = listen_on(listener, config->uds_path, error);
 	}
@@ -75,13 +64,19 @@ static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm
 
 static void close_vsock(UNUSED struct vmm *vm, struct vm_device *device)
 {
-	const struct vmm_vsock *config = device->config;
 	struct listener *listener = device->host;
 
-	if (listens_on(listener, config->uds_path))
-		unlink(config->uds_path);
+	socket_file_remove(&listener->file);
 	fd_close(&listener->fd);
 	free(listener);
+}
+
+void vm_remove_vsock_socket(struct vmm *vm)
+{
+	const struct vm_device *device = vm_device_find(vm, &vsock_kind, NULL);
+
+	if (device)
+		socket_file_remove(&((const struct listener *)device->host)->file);
 }
 
 static int attach_vsock(UNUSED struct vmm *vm, struct vm_device *device, const struct virtio_host *host,

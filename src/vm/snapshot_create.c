@@ -86,7 +86,7 @@ static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *er
 	return !result && writer->failed ? error_no_memory(error) : result;
 }
 
-static int open_files(struct snapshot *snapshot, const struct vmm_snapshot_create *request, struct vmm_error *error)
+static int open_files(struct snapshot *snapshot, const struct vmm_save_request *request, struct vmm_error *error)
 {
 	int result = file_draft_open(&snapshot->state, request->snapshot_path, error);
 
@@ -122,7 +122,7 @@ static int write_state(struct snapshot *snapshot, struct vmm_error *error)
 	return error_blame(error, result, "snapshot_path");
 }
 
-static int take(struct snapshot *snapshot, const struct vmm_snapshot_create *request, struct vmm_error *error)
+static int take(struct snapshot *snapshot, const struct vmm_save_request *request, struct vmm_error *error)
 {
 	int result = open_files(snapshot, request, error);
 
@@ -147,11 +147,11 @@ static int choose_id(struct machine *machine, struct vmm_error *error)
 	return 0;
 }
 
-int vmm_snapshot_create(struct vmm *vm, const struct vmm_snapshot_create *request, struct vmm_error *error)
+int vmm_snapshot_create(struct vmm *vm, const struct vmm_save_request *request, struct vmm_error *error)
 {
 	struct snapshot snapshot = { .machine = vm->machine, .state = FILE_DRAFT_NONE, .memory = FILE_DRAFT_NONE };
-	struct vmm_snapshot_create checked;
-	int result = sized_copy(&checked, sizeof(checked), request, "vmm_snapshot_create", error);
+	struct vmm_save_request checked;
+	int result = sized_copy(&checked, sizeof(checked), request, "vmm_save_request", error);
 
 	if (!result)
 		result = vm_require_started(vm, error);

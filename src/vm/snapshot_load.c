@@ -17,7 +17,7 @@
 
 struct restore {
 	struct vmm *vm;
-	struct vmm_snapshot_load request;
+	struct vmm_load_request request;
 	struct snapshot_file file;
 	struct snapshot_summary summary;
 };
@@ -120,7 +120,7 @@ static int add_devices(struct restore *restore, struct vmm_error *error)
 /* An override that names nothing is a mistake that could leave two clones on one disk or tap. */
 static int check_overrides(const struct restore *restore, struct vmm_error *error)
 {
-	const struct vmm_snapshot_load *request = &restore->request;
+	const struct vmm_load_request *request = &restore->request;
 
 	for (const struct vmm_drive_override *const *drive = request->drive_overrides; drive && *drive; drive++)
 		if (!vm_device_find(restore->vm, &drive_kind, (*drive)->drive_id))
@@ -137,7 +137,7 @@ static int check_overrides(const struct restore *restore, struct vmm_error *erro
 
 static int set_machine(struct restore *restore, struct vmm_error *error)
 {
-	const struct vmm_snapshot_load *request = &restore->request;
+	const struct vmm_load_request *request = &restore->request;
 	struct vmm *vm = restore->vm;
 	struct vmm_machine config = { .size = sizeof(config) };
 	int result = state_load(restore->file.records, "machine", &machine_config_table, &config, error);
@@ -303,7 +303,7 @@ static int build(const struct restore *restore, struct vmm_error *error)
 	return result < 0 ? result : userfault_commit(&machine->userfault, error);
 }
 
-static int check_request(const struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+static int check_request(const struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
 {
 	if (vm->state != VMM_NOT_STARTED)
 		return error_set(error, EBUSY, "a snapshot can only be loaded before the VM starts");
@@ -317,11 +317,11 @@ static int check_request(const struct vmm *vm, const struct vmm_snapshot_load *r
 	return 0;
 }
 
-int vmm_snapshot_load(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+int vmm_snapshot_load(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
 {
 	const struct vmm_machine before = vm->machine_config;
 	struct restore restore = { .vm = vm };
-	int result = sized_copy(&restore.request, sizeof(restore.request), request, "vmm_snapshot_load", error);
+	int result = sized_copy(&restore.request, sizeof(restore.request), request, "vmm_load_request", error);
 
 	if (!result)
 		result = check_request(vm, &restore.request, error);

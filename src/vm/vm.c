@@ -1,8 +1,6 @@
 /* The handle's own life, and the view of its configuration. */
 #include "vm/vm.h"
 
-#include <unistd.h>
-
 #include "base/sized.h"
 #include "vm/machine.h"
 
@@ -55,10 +53,7 @@ void vmm_destroy(struct vmm *vm)
 		return;
 	if (vm->machine && userfault_is_lost(&vm->machine->userfault)) {
 		/* Threads may be stuck on a page, so nothing that they could touch again may be freed. */
-		const struct vmm_vsock *vsock = vmm_get_config(vm)->vsock;
-
-		if (vsock && vsock->uds_path)
-			unlink(vsock->uds_path);
+		vm_remove_vsock_socket(vm);
 		return;
 	}
 	machine_destroy(vm);

@@ -48,6 +48,9 @@ int vm_require_started(const struct vmm *vm, struct vmm_error *error);
 void vm_clear_config(struct vmm *vm);
 void vm_clear_serial(struct vmm *vm);
 
+/* For a VM that cannot be closed in the usual way. */
+void vm_remove_vsock_socket(struct vmm *vm);
+
 extern const struct state_table machine_config_table, boot_config_table;
 
 /* The saved members of struct vmm_mmds. A restore hands them to vmm_set_mmds once the devices are set. */

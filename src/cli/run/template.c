@@ -52,9 +52,9 @@ int template_save(struct vmm *vm, const char *folder, struct vmm_error *error)
 {
 	AUTO_CLOSE int fd = -1;
 	struct paths paths;
-	struct vmm_snapshot_create request = { .size = sizeof(request),
-					       .snapshot_path = paths.state,
-					       .mem_file_path = paths.memory };
+	struct vmm_save_request request = { .size = sizeof(request),
+					    .snapshot_path = paths.state,
+					    .mem_file_path = paths.memory };
 	char note[NOTE_BYTES] = "";
 	int result = name_files(&paths, folder, error) ?: describe_image(vm, note, error);
 
@@ -86,7 +86,7 @@ static void note_tap(void *has_tap, const struct vmm_snapshot_info *info)
 }
 
 /* A guest that booted with a tap has agreed on offloads that nothing else can do. */
-static int load_snapshot(struct vmm *vm, const struct vmm_snapshot_load *request, struct vmm_error *error)
+static int load_snapshot(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
 {
 	int result = vmm_snapshot_load(vm, request, error);
 	bool has_tap = false;
@@ -99,7 +99,7 @@ static int load_snapshot(struct vmm *vm, const struct vmm_snapshot_load *request
 int template_load(struct vmm *vm, const char *folder, const struct vmm_net *net, struct vmm_error *error)
 {
 	struct paths paths;
-	struct vmm_snapshot_load request = {
+	struct vmm_load_request request = {
 		.size = sizeof(request),
 		.snapshot_path = paths.state,
 		.backend_path = paths.memory,

@@ -190,15 +190,15 @@ static struct vmm *paused;
 
 static int snapshot(UNUSED struct vmm **vm, struct vmm_error *error)
 {
-	return vmm_snapshot_create(
-		paused, SIZED(vmm_snapshot_create, .snapshot_path = "state", .mem_file_path = "memory"), error);
+	return vmm_snapshot_create(paused, SIZED(vmm_save_request, .snapshot_path = "state", .mem_file_path = "memory"),
+				   error);
 }
 
 static int restore(struct vmm **vm, struct vmm_error *error)
 {
 	TRY(vmm_create(NULL, vm, error));
 	return vmm_snapshot_load(
-		*vm, SIZED(vmm_snapshot_load, .snapshot_path = "state", .backend_path = "memory", .resume_vm = true),
+		*vm, SIZED(vmm_load_request, .snapshot_path = "state", .backend_path = "memory", .resume_vm = true),
 		error);
 }
 
