@@ -16,8 +16,7 @@
 #define ENTRY_64_OFFSET 0x200
 
 /* Makes [start, start + size) the kernel's. */
-static int claim(const struct memory *memory, uint64_t start, uint64_t size, struct kernel *kernel,
-		 struct vmm_error *error)
+static int claim(struct memory *memory, uint64_t start, uint64_t size, struct kernel *kernel, struct vmm_error *error)
 {
 	if (start < LAYOUT_KERNEL_MIN || !range_fits(start, size, MEMORY_HOLE_START))
 		return error_set(error, ENOEXEC,
@@ -29,6 +28,7 @@ static int claim(const struct memory *memory, uint64_t start, uint64_t size, str
 				 " MiB and there are %" PRIu64 "; raise mem_size_mib",
 				 align_up(start + size, MIB) / MIB, memory->ram_size / MIB);
 	kernel->end = max_u64(kernel->end, start + size);
+	memory_expect_use(memory, GPA(start), size);
 	return 0;
 }
 
@@ -65,8 +65,7 @@ static int find_entry(const struct elf *elf, struct kernel *kernel, struct vmm_e
 }
 
 /* All at once, so that a guest with too little memory is told all that it needs. */
-static int claim_segments(const struct memory *memory, const struct elf *elf, struct kernel *kernel,
-			  struct vmm_error *error)
+static int claim_segments(struct memory *memory, const struct elf *elf, struct kernel *kernel, struct vmm_error *error)
 {
 	uint64_t start = UINT64_MAX;
 	uint64_t end = 0;

@@ -4,7 +4,8 @@
  * Whenever a device has touched its queues, the finish task follows. It shows the driver the results, and then either
  * keeps polling the queues with kicks turned off, or turns them on and lets the thread sleep. A kick costs the guest an
  * exit and us a wake-up, so polling pays when the next request is near. Its window adapts: it doubles when a kick comes
- * that the longest window would have caught, and halves when one comes later than that.
+ * that the longest window would have caught, and halves when one comes later than that. There is no polling while the
+ * disk has a request: the kernel's thread that works on it may need this processor.
  */
 #include "devices/virtio/device.h"
 
@@ -82,7 +83,7 @@ static bool keeps_polling(struct virtio_device *device)
 	if (device->worked)
 		device->last_work = now;
 	device->worked = false;
-	return now - device->last_work < device->poll_ns;
+	return !device->in_flight && now - device->last_work < device->poll_ns;
 }
 
 static void adapt_polling(struct virtio_device *device)
@@ -279,7 +280,7 @@ void virtio_resume(struct virtio_device *device)
 	device->paused = false;
 	for (uint32_t i = 0; i < device->queue_count; i++)
 		virtq_mark_dirty(&device->queues[i], &device->registers.queues[i]);
-	if (device->interrupt_status)
+	if (device->unread_causes || device->registers.interrupt_status)
 		irq_raise(device->irq);
 	virtio_schedule(device);
 }
@@ -305,7 +306,7 @@ void virtio_save(struct virtio_device *device, struct state_writer *writer)
 
 	for (uint32_t i = 0; i < device->queue_count; i++)
 		registers.queue_index[i] = device->queues[i].next_used;
-	registers.interrupt_status = device->interrupt_status;
+	registers.interrupt_status |= device->unread_causes;
 	state_save(writer, "transport", &register_table, &registers);
 	if (device->ops->state)
 		state_save(writer, "state", device->ops->state, device);
@@ -324,7 +325,7 @@ int virtio_load(struct virtio_device *device, struct state_reader reader, struct
 
 	device->paused = true;
 	device->probed = registers->status;
-	device->interrupt_status = registers->interrupt_status;
+	device->unread_causes = registers->interrupt_status;
 	device->handed_over = registers->status & VIRTIO_CONFIG_S_DRIVER_OK;
 	device->broken = device->handed_over && (registers->status & VIRTIO_CONFIG_S_NEEDS_RESET);
 	if ((registers->status & (VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK)) &&

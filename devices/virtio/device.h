@@ -63,8 +63,8 @@ struct virtio_registers {
 	uint32_t config_generation;
 	uint64_t driver_features;
 	struct virtq_settings queues[VIRTIO_MAX_QUEUES];
-	uint16_t queue_index[VIRTIO_MAX_QUEUES]; /* only for a snapshot, as is the next */
-	uint32_t interrupt_status;
+	uint16_t queue_index[VIRTIO_MAX_QUEUES]; /* only for a snapshot */
+	uint32_t interrupt_status; /* read and not yet acknowledged; in a snapshot, the unread causes too */
 	uint8_t config[VIRTIO_MAX_CONFIG];
 };
 
@@ -104,8 +104,8 @@ struct virtio_device {
 	struct virtio_registers registers;
 	bool handed_over; /* the IO thread has the queues, or is about to */
 	bool probed;
-	_Atomic uint32_t interrupt_status;
-	_Atomic uint32_t pending; /* what a vCPU has asked of the IO thread */
+	_Atomic uint32_t unread_causes; /* of interrupts */
+	_Atomic uint32_t pending;       /* what a vCPU has asked of the IO thread */
 };
 
 /* ---- For devices ---- */

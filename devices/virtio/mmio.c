@@ -1,6 +1,9 @@
 /*
  * The registers, as vCPUs see them (virtio 1.2, 4.2.2). Nothing here touches a queue or calls a device: activation and
  * reset are left in device->pending for the IO thread. A write that the device's status does not allow is ignored.
+ *
+ * An acknowledgement may reach us late, at the driver's next access of another kind. So it clears only causes that the
+ * driver has read, which are kept apart from newer ones, and every new cause raises the line.
  */
 #include <linux/virtio_mmio.h>
 #include <string.h>
@@ -14,11 +17,10 @@
 	(VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER | VIRTIO_CONFIG_S_FEATURES_OK |                          \
 	 VIRTIO_CONFIG_S_DRIVER_OK | VIRTIO_CONFIG_S_FAILED)
 
-/* Like a level-triggered line, a cause that the driver has yet to acknowledge needs no second interrupt. */
 void virtio_interrupt(struct virtio_device *device, uint32_t bits)
 {
-	if (~atomic_fetch_or(&device->interrupt_status, bits) & bits)
-		irq_raise(device->irq);
+	device->unread_causes |= bits;
+	irq_raise(device->irq);
 }
 
 void virtio_clear_registers(struct virtio_device *device)
@@ -27,7 +29,7 @@ void virtio_clear_registers(struct virtio_device *device)
 
 	memcpy(cleared.config, device->registers.config, sizeof(cleared.config));
 	device->registers = cleared;
-	device->interrupt_status = 0;
+	device->unread_causes = 0;
 	device->handed_over = false;
 }
 
@@ -40,7 +42,7 @@ static struct virtq_settings *selected_queue(struct virtio_device *device)
 
 static uint32_t read_register(struct virtio_device *device, uint64_t offset)
 {
-	const struct virtio_registers *registers = &device->registers;
+	struct virtio_registers *registers = &device->registers;
 	const struct virtq_settings *queue = selected_queue(device);
 
 	switch (offset) {
@@ -59,7 +61,8 @@ static uint32_t read_register(struct virtio_device *device, uint64_t offset)
 	case VIRTIO_MMIO_QUEUE_READY:
 		return queue ? queue->ready : 0;
 	case VIRTIO_MMIO_INTERRUPT_STATUS:
-		return device->interrupt_status;
+		registers->interrupt_status |= atomic_exchange(&device->unread_causes, 0);
+		return registers->interrupt_status;
 	case VIRTIO_MMIO_STATUS:
 		return registers->status;
 	case VIRTIO_MMIO_SHM_LEN_LOW:
@@ -178,8 +181,7 @@ static bool write_register(struct virtio_device *device, uint64_t offset, uint32
 		fd_signal(device->kick.fd);
 		return true;
 	case VIRTIO_MMIO_INTERRUPT_ACK:
-		if (atomic_fetch_and(&device->interrupt_status, ~value) & ~value)
-			irq_raise(device->irq);
+		registers->interrupt_status &= ~value;
 		return true;
 	case VIRTIO_MMIO_STATUS:
 		return write_status(device, value);

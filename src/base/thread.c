@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -11,11 +12,20 @@
 
 #define STACK_BYTES (512 * KIB)
 
+enum gate { GATE_CLOSED, GATE_OPEN, GATE_ABANDONED };
+
 static _Thread_local const char *own_name;
 
 const char *thread_name(void)
 {
 	return own_name;
+}
+
+bool threads_run_in_parallel(void)
+{
+	cpu_set_t processors;
+
+	return sched_getaffinity(0, sizeof(processors), &processors) < 0 || CPU_COUNT(&processors) > 1;
 }
 
 void futex_wait(_Atomic uint32_t *word, uint32_t value, uint64_t timeout_ns)
@@ -40,12 +50,14 @@ static void *thread_main(void *argument)
 	thread->hook_result = thread->hook.start ? thread->hook.start(thread->hook.context, thread->role) : 0;
 	thread->ready = 1;
 	futex_wake(&thread->ready);
-	if (thread->hook_result >= 0)
+	while (thread->gate == GATE_CLOSED)
+		futex_wait(&thread->gate, GATE_CLOSED, 0);
+	if (thread->gate == GATE_OPEN && thread->hook_result >= 0)
 		thread->run(thread);
 	return NULL;
 }
 
-int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_error *error)
+int thread_prepare(struct thread *thread, struct thread_hook hook, struct vmm_error *error)
 {
 	/* Blocked, these would kill the process without its handler getting a word in. */
 	static const int faults[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS, SIGABRT };
@@ -62,6 +74,7 @@ int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_erro
 	thread->hook = hook;
 	thread->pid = getpid();
 	thread->ready = 0;
+	thread->gate = GATE_CLOSED;
 	pthread_attr_init(&attributes);
 	pthread_attr_setstacksize(&attributes, STACK_BYTES);
 	code = pthread_attr_setsigmask_np(&attributes, &mask);
@@ -74,6 +87,28 @@ int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_erro
 	return 0;
 }
 
+static void decide(struct thread *thread, enum gate verdict)
+{
+	if (thread->gate != GATE_CLOSED)
+		return;
+	thread->gate = verdict;
+	futex_wake(&thread->gate);
+}
+
+void thread_release(struct thread *thread)
+{
+	decide(thread, GATE_OPEN);
+}
+
+int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_error *error)
+{
+	int result = thread_prepare(thread, hook, error);
+
+	if (!result)
+		thread_release(thread);
+	return result;
+}
+
 int thread_await(struct thread *thread, struct vmm_error *error)
 {
 	while (!thread->ready)
@@ -84,10 +119,17 @@ int thread_await(struct thread *thread, struct vmm_error *error)
 	return 0;
 }
 
+bool thread_runs(struct thread *thread)
+{
+	return thread->spawned && thread->gate == GATE_OPEN && !thread_await(thread, NULL);
+}
+
 void thread_join(struct thread *thread)
 {
-	if (thread->spawned)
-		pthread_join(thread->handle, NULL);
+	if (!thread->spawned)
+		return;
+	decide(thread, GATE_ABANDONED);
+	pthread_join(thread->handle, NULL);
 	thread->spawned = false;
 }
 

@@ -24,6 +24,7 @@ struct thread {
 	struct thread_hook hook;
 	pthread_t handle;
 	_Atomic uint32_t ready;
+	_Atomic uint32_t gate;
 	int hook_result;
 	bool spawned;
 };
@@ -31,6 +32,14 @@ struct thread {
 /* Starts the thread without waiting for it. It calls the hook and then, unless that fails, run. Only
  * VMM_THREAD_VCPU receives VMM_SIGNAL. */
 int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_error *error);
+
+/* The same in two steps, so that the hook's time can pass beside other work. Until thread_release the thread touches
+ * nothing but its struct thread, and a thread_join before that ends it without a call of run. */
+int thread_prepare(struct thread *thread, struct thread_hook hook, struct vmm_error *error);
+void thread_release(struct thread *thread);
+
+/* Whether run has been or will be called. Waits for the hook, if it has to. */
+bool thread_runs(struct thread *thread);
 
 /* Waits until a spawned thread has been through the hook, and returns the hook's verdict. */
 int thread_await(struct thread *thread, struct vmm_error *error);
@@ -43,6 +52,9 @@ void thread_kick(const struct thread *thread);
 
 /* Installs the empty handler for VMM_SIGNAL. */
 int thread_catch_kicks(struct vmm_error *error);
+
+/* Whether the calling thread may use more than one processor. */
+bool threads_run_in_parallel(void);
 
 /* The calling thread's name, or NULL if thread_spawn did not start it. */
 const char *thread_name(void);

@@ -221,7 +221,8 @@ void monitor_run(const struct flags *flags)
 
 	serve_until_the_end(&server, &end);
 	metrics_flush(&api);
-	api_close(&api);
+	/* This finishes the disk requests. The kernel frees the rest faster than we could, piece by piece. */
+	vmm_pause(api.vm, NULL);
 	if (status_of(end.reason) == STATUS_OK)
 		log_info(&process_log, "%s", end.message);
 	else

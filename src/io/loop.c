@@ -173,15 +173,21 @@ static void loop_main(struct thread *thread)
 	}
 }
 
-int loop_start(struct loop *loop, struct thread_hook hook, struct vmm_error *error)
+int loop_prepare(struct loop *loop, struct thread_hook hook, struct vmm_error *error)
 {
 	loop->thread = (struct thread){ .name = "vmm_io", .role = VMM_THREAD_IO, .run = loop_main };
-	return thread_spawn(&loop->thread, hook, error);
+	return thread_prepare(&loop->thread, hook, error);
+}
+
+int loop_start(struct loop *loop, struct vmm_error *error)
+{
+	thread_release(&loop->thread);
+	return thread_await(&loop->thread, error);
 }
 
 void loop_call(struct loop *loop, void (*function)(void *argument), void *argument)
 {
-	if (!loop->thread.spawned || thread_await(&loop->thread, NULL) < 0) {
+	if (!thread_runs(&loop->thread)) {
 		function(argument);
 		return;
 	}

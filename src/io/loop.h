@@ -55,8 +55,9 @@ struct loop {
 /* After a failure there is nothing to destroy. */
 int loop_init(struct loop *loop, struct vmm_error *error);
 
-/* Control thread. Spawns the IO thread; see thread_await. */
-int loop_start(struct loop *loop, struct thread_hook hook, struct vmm_error *error);
+/* Control thread. The first makes the IO thread, which leaves the loop alone until the second. */
+int loop_prepare(struct loop *loop, struct thread_hook hook, struct vmm_error *error);
+int loop_start(struct loop *loop, struct vmm_error *error);
 
 /* Control thread. Ends the IO thread, if there is one, and disarms all timers, whose owners are about to go. */
 void loop_stop(struct loop *loop);

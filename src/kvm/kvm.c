@@ -75,6 +75,9 @@ static int create_vm(struct kvm *kvm, struct vmm_error *error)
 		return error_set(error, ENOTSUP,
 				 "this host's KVM lacks KVM_CAP_IMMEDIATE_EXIT; use Linux 5.10 or later");
 
+	if (kvm_capability(kvm, KVM_CAP_COALESCED_PIO))
+		kvm->posted_page = (size_t)kvm_capability(kvm, KVM_CAP_COALESCED_MMIO);
+
 	/* Performance counters are not kept in snapshots, and on AMD no CPUID bit hides them. */
 	if (kvm_capability(kvm, KVM_CAP_PMU_CAPABILITY) & KVM_PMU_CAP_DISABLE) {
 		struct kvm_enable_cap no_counters = { .cap = KVM_CAP_PMU_CAPABILITY, .args = { KVM_PMU_CAP_DISABLE } };

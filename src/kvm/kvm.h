@@ -10,7 +10,8 @@ struct kvm {
 	int system; /* /dev/kvm */
 	int vm;
 	size_t run_size;
-	int keeper; /* see kvm_defer_teardown */
+	size_t posted_page; /* where a vCPU's mapping has the queue of posted.h, or 0 */
+	int keeper;         /* see kvm_defer_teardown */
 };
 
 struct kvm_vcpu {

@@ -174,13 +174,16 @@ static void vcpu_main(struct thread *thread)
 	struct vcpu_group *group = vcpu->group;
 
 	for (bool running = park(group); running;) {
-		if (!ioctl(vcpu->kvm.fd, KVM_RUN, 0)) {
+		int failure = ioctl(vcpu->kvm.fd, KVM_RUN, 0) ? errno : 0;
+
+		posted_deliver(&group->posted, group->ports, group->mmio);
+		if (!failure) {
 			handle_exit(vcpu);
 			continue;
 		}
-		if (errno != EINTR && errno != EAGAIN)
+		if (failure != EINTR && failure != EAGAIN)
 			end(vcpu, VCPU_END_FAILURE,
-			    errno == EFAULT ? "guest memory that the host cannot supply" : error_text(errno));
+			    failure == EFAULT ? "guest memory that the host cannot supply" : error_text(failure));
 		__atomic_store_n(&vcpu->kvm.run->immediate_exit, 0, __ATOMIC_SEQ_CST);
 		if (!group->holds && !vcpu->kvm.index)
 			check_for_power_off(vcpu);
@@ -189,23 +192,37 @@ static void vcpu_main(struct thread *thread)
 	}
 }
 
-int vcpu_group_create(struct vcpu_group *group, const struct kvm *kvm, uint32_t count, struct vmm_error *error)
+int vcpu_group_create(struct vcpu_group *group, uint32_t count, struct thread_hook hook, struct vmm_error *error)
 {
+	int result = thread_catch_kicks(error);
+
+	if (result < 0)
+		return result;
 	group->holds = 1;
 	group->vcpus = malloc(count * sizeof(*group->vcpus));
 	if (!group->vcpus)
 		return error_no_memory(error);
-	for (; group->count < count; group->count++) {
+	for (; group->count < count && !result; group->count++) {
 		struct vcpu *vcpu = &group->vcpus[group->count];
-		int result = kvm_vcpu_open(kvm, group->count, &vcpu->kvm, error);
 
-		if (result < 0)
-			return result;
+		vcpu->kvm = (struct kvm_vcpu){ .fd = -1 };
 		vcpu->group = group;
 		vcpu->thread = (struct thread){ .role = VMM_THREAD_VCPU, .run = vcpu_main };
 		snprintf(vcpu->thread.name, sizeof(vcpu->thread.name), "fc_vcpu %u", (uint8_t)group->count);
+		result = thread_prepare(&vcpu->thread, hook, error);
 	}
-	return 0;
+	return result;
+}
+
+int vcpu_group_open(struct vcpu_group *group, const struct kvm *kvm, struct vmm_error *error)
+{
+	int result = 0;
+
+	for (uint32_t i = 0; i < group->count && !result; i++)
+		result = kvm_vcpu_open(kvm, i, &group->vcpus[i].kvm, error);
+	if (!result)
+		posted_open(&group->posted, kvm, &group->vcpus[0].kvm);
+	return result;
 }
 
 static int start_tick(struct vcpu_group *group, struct vmm_error *error)
@@ -220,14 +237,14 @@ static int start_tick(struct vcpu_group *group, struct vmm_error *error)
 	return 0;
 }
 
-int vcpu_group_start(struct vcpu_group *group, struct thread_hook hook, struct vmm_error *error)
+int vcpu_group_start(struct vcpu_group *group, struct vmm_error *error)
 {
-	int result = thread_catch_kicks(error);
+	int result = 0;
 
-	for (uint32_t i = 0; i < group->count && !result; i++)
-		result = thread_spawn(&group->vcpus[i].thread, hook, error);
-	for (uint32_t i = 0; i < group->count && !result; i++)
+	for (uint32_t i = 0; i < group->count && !result; i++) {
+		thread_release(&group->vcpus[i].thread);
 		result = thread_await(&group->vcpus[i].thread, error);
+	}
 	return result < 0 ? result : start_tick(group, error);
 }
 
@@ -261,7 +278,7 @@ void vcpu_group_destroy(struct vcpu_group *group, const struct kvm *kvm)
 	if (group->ticking)
 		timer_delete(group->tick);
 	for (uint32_t i = 0; i < group->count; i++)
-		running += group->vcpus[i].thread.spawned && !thread_await(&group->vcpus[i].thread, NULL);
+		running += thread_runs(&group->vcpus[i].thread);
 	group->holds++;
 	group->stop_waiting = true;
 	await_parked(group, running, UINT64_MAX);
@@ -271,7 +288,8 @@ void vcpu_group_destroy(struct vcpu_group *group, const struct kvm *kvm)
 	futex_wake(&group->holds);
 	for (uint32_t i = 0; i < group->count; i++) {
 		thread_join(&group->vcpus[i].thread);
-		kvm_vcpu_close(kvm, &group->vcpus[i].kvm);
+		if (group->vcpus[i].kvm.run)
+			kvm_vcpu_close(kvm, &group->vcpus[i].kvm);
 	}
 	free(group->vcpus);
 }

@@ -7,6 +7,7 @@
 #include "base/thread.h"
 #include "bus/bus.h"
 #include "kvm/cpu.h"
+#include "kvm/posted.h"
 
 #define VCPU_COUNTERS(X) X(exit_io_in) X(exit_io_out) X(exit_mmio_read) X(exit_mmio_write) X(failures)
 
@@ -36,6 +37,7 @@ struct vcpu_group {
 
 	struct vcpu *vcpus;
 	uint32_t count;
+	struct posted posted;
 	struct {
 		VCPU_COUNTERS(COUNTER_MEMBER)
 	} counters;
@@ -47,11 +49,14 @@ struct vcpu_group {
 	bool ticking;
 };
 
-/* Creates the vCPUs, with no threads yet. Call vcpu_group_destroy even after a failure. */
-int vcpu_group_create(struct vcpu_group *group, const struct kvm *kvm, uint32_t count, struct vmm_error *error);
+/* Makes the threads, which need no KVM yet. Call vcpu_group_destroy even after a failure. */
+int vcpu_group_create(struct vcpu_group *group, uint32_t count, struct thread_hook hook, struct vmm_error *error);
 
-/* Starts the threads, paused, and waits until each has been through the hook. */
-int vcpu_group_start(struct vcpu_group *group, struct thread_hook hook, struct vmm_error *error);
+/* Gives each thread its vCPU. */
+int vcpu_group_open(struct vcpu_group *group, const struct kvm *kvm, struct vmm_error *error);
+
+/* Waits until each thread has been through the hook, and leaves them paused. */
+int vcpu_group_start(struct vcpu_group *group, struct vmm_error *error);
 
 /* Returns once every vCPU has finished the port or MMIO access that it was in, and parked. */
 void vcpu_group_pause(struct vcpu_group *group);

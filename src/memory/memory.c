@@ -6,9 +6,13 @@
 #include <sys/mman.h>
 
 #include "base/fd.h"
+#include "memory/fill.h"
 
 #define RAM_FLAGS (MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE)
 #define MAX_RAM_BYTES (8192 * GIB - HUGE_PAGE_BYTES) /* KVM's largest slot, nearly */
+
+/* Clearing a huge page is faster than faulting in this much of it, and wastes no more than the rest. */
+#define DENSE_BYTES (HUGE_PAGE_BYTES / 2)
 
 /* Every run of discarded pages splits the mapping of a file, and a process may only have 65,530 mappings. */
 #define MAX_DETACHED_RUNS 8192
@@ -192,17 +196,26 @@ static bool whole_blocks(uint8_t **host, uint64_t *length, uint64_t block)
 	return true;
 }
 
+void memory_expect_use(struct memory *memory, struct gpa address, uint64_t length)
+{
+	uint8_t *host = memory_translate(memory, address, length, MEMORY_READ);
+	uint64_t start, end;
+
+	if (!host || length < 2 * HUGE_PAGE_BYTES || memory->huge_pages != VMM_HUGE_PAGES_NONE)
+		return;
+	start = align_down((uint64_t)(host - memory->ram) + DENSE_BYTES - 1, HUGE_PAGE_BYTES);
+	end = align_down((uint64_t)(host - memory->ram) + length + HUGE_PAGE_BYTES - DENSE_BYTES, HUGE_PAGE_BYTES);
+	madvise(memory->ram + start, min_u64(end, memory->ram_size) - start, MADV_HUGEPAGE);
+}
+
 int memory_load(struct memory *memory, struct gpa address, uint64_t length, int fd, uint64_t offset)
 {
 	uint8_t *host = memory_translate(memory, address, length, MEMORY_WRITE);
-	uint8_t *huge = host;
-	uint64_t huge_length = length;
 
 	if (!host)
 		return -EFAULT;
-	if (memory->huge_pages == VMM_HUGE_PAGES_NONE && whole_blocks(&huge, &huge_length, HUGE_PAGE_BYTES))
-		madvise(huge, huge_length, MADV_HUGEPAGE);
-	return fd_read_at(fd, host, length, offset);
+	memory_expect_use(memory, address, length);
+	return fill_from_file(host, length, fd, offset);
 }
 
 /* Dropping a private copy would bring the file's contents back, so zeros are mapped over it. */

@@ -78,7 +78,11 @@ void *memory_translate(struct memory *memory, struct gpa address, uint64_t lengt
 MUST_USE bool memory_read(struct memory *memory, struct gpa address, void *buffer, size_t length);
 MUST_USE bool memory_write(struct memory *memory, struct gpa address, const void *buffer, size_t length);
 
-/* Fills a range from a file; a large range gets huge pages, which is much faster. Returns 0, -EFAULT if the range is
+/* Says that a range of RAM is about to be written nearly all over. A large one gets huge pages, which is much faster.
+ */
+void memory_expect_use(struct memory *memory, struct gpa address, uint64_t length);
+
+/* Fills a range of RAM from a file, as one that is expected. Returns 0, -EFAULT if the range is
  * not in memory, -ENODATA if the file ends early, or the read's error. */
 MUST_USE int memory_load(struct memory *memory, struct gpa address, uint64_t length, int fd, uint64_t offset);
 

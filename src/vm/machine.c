@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/serial_reg.h>
 #include <linux/virtio_mmio.h>
-#include <sched.h>
 
 #include "base/clock.h"
 #include "io/disk.h"
@@ -106,11 +106,7 @@ static int add_i8042(struct machine *machine, struct vmm_error *error)
 /* With one processor, spinning would only keep the guest from sending its next request. */
 static bool may_poll(const struct vmm_machine *config)
 {
-	cpu_set_t processors;
-
-	if (config->no_polling)
-		return false;
-	return sched_getaffinity(0, sizeof(processors), &processors) < 0 || CPU_COUNT(&processors) > 1;
+	return !config->no_polling && threads_run_in_parallel();
 }
 
 static int add_virtio(struct machine *machine, struct vmm_error *error)
@@ -185,6 +181,12 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 
 	result = loop_init(&machine->loop, error);
 	machine->has_loop = !result;
+	/* A seccomp filter takes as long to install as much of what follows, so the threads come first. */
+	if (!result)
+		result =
+			vcpu_group_create(&machine->vcpus, vm->machine_config.vcpu_count, machine_hook(machine), error);
+	if (!result)
+		result = loop_prepare(&machine->loop, machine_hook(machine), error);
 	if (!result)
 		result = add_memory(machine, error);
 	if (!result)
@@ -205,6 +207,15 @@ static int connect_kicks(struct machine *machine, struct vmm_error *error)
 		result = kvm_add_kick(&machine->kvm, GPA(machine_device_address(i) + VIRTIO_MMIO_QUEUE_NOTIFY),
 				      vm->devices[i].virtio->kick.fd, error);
 	return result;
+}
+
+/* An acknowledgement would be half of the exits that an interrupt costs. */
+static void post_writes(const struct machine *machine)
+{
+	posted_add(&machine->kvm, POSTED_PORT, SERIAL_PORT + UART_LCR, 1);
+	for (uint32_t i = 0; i < machine->vm->device_count; i++)
+		posted_add(&machine->kvm, POSTED_MMIO, machine_device_address(i) + VIRTIO_MMIO_INTERRUPT_ACK,
+			   sizeof(uint32_t));
 }
 
 static int connect_lines(struct machine *machine, struct vmm_error *error)
@@ -229,23 +240,21 @@ int machine_connect(struct machine *machine, struct vmm_error *error)
 	if (!result)
 		result = connect_kicks(machine, error);
 	if (!result)
+		post_writes(machine);
+	if (!result)
 		result = kvm_create_irqchip(kvm, error);
 	if (!result)
 		result = connect_lines(machine, error);
-	return result < 0 ? result
-			  : vcpu_group_create(&machine->vcpus, kvm, machine->vm->machine_config.vcpu_count, error);
+	return result < 0 ? result : vcpu_group_open(&machine->vcpus, kvm, error);
 }
 
 int machine_launch(struct machine *machine, struct vmm_error *error)
 {
-	struct thread_hook hook = machine_hook(machine);
-	int result = loop_start(&machine->loop, hook, error);
+	int result = disk_io_start(machine->disk_io, machine_hook(machine), error);
 
 	if (!result)
-		result = disk_io_start(machine->disk_io, hook, error);
-	if (!result)
-		result = vcpu_group_start(&machine->vcpus, hook, error);
-	return result < 0 ? result : thread_await(&machine->loop.thread, error);
+		result = loop_start(&machine->loop, error);
+	return result < 0 ? result : vcpu_group_start(&machine->vcpus, error);
 }
 
 static void quiesce_devices(void *argument)

@@ -55,13 +55,13 @@ struct machine {
 	struct msr_list msrs;             /* to save, beside those that KVM lists */
 };
 
-/* Sets vm->machine, with memory and devices. Needs no KVM. */
+/* Sets vm->machine, with memory, devices and threads that wait. Needs no KVM. */
 int machine_create(struct vmm *vm, struct vmm_error *error);
 
 /* Creates the KVM VM around them, and its vCPUs. */
 int machine_connect(struct machine *machine, struct vmm_error *error);
 
-/* Starts the threads. The vCPUs stay paused. */
+/* Lets the threads run. The vCPUs stay paused. */
 int machine_launch(struct machine *machine, struct vmm_error *error);
 
 void machine_pause(struct machine *machine);

@@ -6,7 +6,9 @@
 #include "boot/cmdline.h"
 #include "vm/machine.h"
 
-#define DEFAULT_BOOT_ARGS "console=ttyS0 quiet reboot=k nomodule i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce"
+#define DEFAULT_BOOT_ARGS                                                                                              \
+	"console=ttyS0 quiet reboot=k nomodule i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce "                 \
+	"percpu_alloc=page 8250.skip_txen_test=1"
 
 /* Whether the user's own reboot= makes an ordinary reset a warm one. Its items are told by their first letters. */
 static bool reboots_warm(const struct cmdline *line)

@@ -23,7 +23,8 @@ CLONES = 20
 BARE = {
     "boot-source": {
         "kernel_image_path": "guest/vmlinux",
-        "boot_args": "console=ttyS0 quiet reboot=k swiotlb=noforce i8042.nokbd i8042.noaux init=/bin/reboot -- -nf",
+        "boot_args": "console=ttyS0 quiet reboot=k swiotlb=noforce i8042.nokbd i8042.noaux percpu_alloc=page "
+        "8250.skip_txen_test=1 init=/bin/reboot -- -nf",
     },
     "machine-config": {"vcpu_count": 1, "mem_size_mib": 512, "huge_pages": "Transparent"},
     "drives": [{"drive_id": "root", "path_on_host": "guest/rootfs.img", "is_root_device": True, "is_read_only": True}],

@@ -276,6 +276,15 @@ static void count_interrupts(const uint64_t *argument)
 	print("%lu", guest_interrupts);
 }
 
+/* The interrupt status before and after that many acknowledgements. */
+static void acknowledge(const uint64_t *argument)
+{
+	print("%u ", virtio_read(&disk, VIRTIO_MMIO_INTERRUPT_STATUS));
+	for (uint64_t i = 0; i < argument[0]; i++)
+		virtio_write(&disk, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_VRING);
+	print("%u", virtio_read(&disk, VIRTIO_MMIO_INTERRUPT_STATUS));
+}
+
 enum fault { CYCLIC_CHAIN, INDEX_FAR_AHEAD, HEAD_TWICE, HEAD_OUT_OF_RANGE, RING_ACROSS };
 
 /* Waits until the device needs a reset, and gives it one. RING_ACROSS takes the address at which RAM ends. */
@@ -323,6 +332,7 @@ static const struct {
 	{ "reset ", reset_in_flight },
 	{ "resize ", resize_live_queue },
 	{ "interrupts ", count_interrupts },
+	{ "acknowledge ", acknowledge },
 	{ "break ", break_ring },
 };
 

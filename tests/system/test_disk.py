@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator
@@ -208,6 +209,18 @@ def test_image_cut_short_under_the_guest(image, engine):
 def test_event_index_governs_interrupts(image):
     with DiskGuest(image) as guest:
         assert [guest.do("interrupts", later) for later in (5, 0, 5, 0)] == [[0], [1], [0], [1]]
+
+
+@pytest.mark.parametrize(("count", "most_exits"), [(1, 0), (1000, 10)], ids=["one", "more than KVM can queue"])
+def test_an_acknowledgement_takes_effect_without_an_exit(image, count, most_exits):
+    def exits() -> int:
+        return int(re.search(r"^vmm_vcpu_exit_mmio_write_total (\d+)", guest.api.get("/prometheus"), re.M)[1])
+
+    with DiskGuest(image) as guest:
+        guest.do("interrupts", 0)
+        before = exits()
+        assert guest.do("acknowledge", count) == [1, 0]
+        assert exits() - before <= most_exits
 
 
 def test_queue_settings_are_frozen_at_activation(image):

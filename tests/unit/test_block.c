@@ -295,6 +295,29 @@ static void a_new_image_is_announced(UNUSED void **state)
 	assert_int_equal(first_word(1), 2);
 }
 
+static void complete_a_read_with_an_interrupt(void)
+{
+	struct driver_queue *queue = driver->queues;
+	uint64_t interrupts;
+
+	vring_used_event(&queue->ring) = queue->next_used;
+	assert_int_equal(first_word(0), 1);
+	assert_int_equal(read(driver->device->irq.fd, &interrupts, sizeof(interrupts)), sizeof(interrupts));
+}
+
+static void a_late_acknowledgement_loses_no_interrupt(UNUSED void **state)
+{
+	complete_a_read_with_an_interrupt();
+	complete_a_read_with_an_interrupt();
+	for (int round = 0; round < 2; round++)
+		assert_int_equal(driver_read(driver, VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_VRING);
+	complete_a_read_with_an_interrupt();
+	driver_write(driver, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_VRING);
+	assert_int_equal(driver_read(driver, VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_VRING);
+	driver_write(driver, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_VRING);
+	assert_int_equal(driver_read(driver, VIRTIO_MMIO_INTERRUPT_STATUS), 0);
+}
+
 static void a_throttled_request_waits_until_the_limit_is_lifted(UNUSED void **state)
 {
 	struct request request = make_request(VIRTIO_BLK_T_IN, 0, 512);
@@ -324,6 +347,7 @@ int main(void)
 		cmocka_unit_test_setup_teardown(a_request_posted_before_a_snapshot_completes_after_it, set_up,
 						tear_down),
 		cmocka_unit_test_setup_teardown(a_new_image_is_announced, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(a_late_acknowledgement_loses_no_interrupt, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_throttled_request_waits_until_the_limit_is_lifted, set_up, tear_down),
 	};
 	int failures = 0;

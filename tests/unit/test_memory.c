@@ -137,6 +137,26 @@ static void zeros_are_skipped_written_or_punched(UNUSED void **state)
 	assert_int_equal(data_pages(fd), 2);
 }
 
+static void a_large_load_is_exact_wherever_it_starts_and_ends(UNUSED void **state)
+{
+	static const uint64_t skews[] = { 0, 1, MIB + 7, 2 * MIB - 1 };
+	static uint8_t contents[7 * MIB];
+	int fd = memfd_create("kernel", 0);
+
+	for (size_t i = 0; i < sizeof(contents); i++)
+		contents[i] = (uint8_t)(1 + i % 251);
+	assert_int_equal(write(fd, contents, sizeof(contents)), sizeof(contents));
+	for (size_t i = 0; i < ARRAY_SIZE(skews); i++) {
+		uint64_t address = (i + 1) * 16 * MIB + skews[i], length = 6 * MIB + i;
+
+		assert_int_equal(memory_load(&memory, GPA(address), length, fd, 5), 0);
+		assert_memory_equal(memory.ram + address, contents + 5, length);
+		assert_int_equal(memory.ram[address - 1] | memory.ram[address + length], 0);
+	}
+	assert_int_equal(memory_load(&memory, GPA(0), sizeof(contents) + 1, fd, 0), -ENODATA);
+	close(fd);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -148,6 +168,7 @@ int main(void)
 		cmocka_unit_test_setup_teardown(discarding_a_mapped_file_gives_zeros_in_a_bounded_number_of_pieces,
 						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(zeros_are_skipped_written_or_punched, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(a_large_load_is_exact_wherever_it_starts_and_ends, set_up, tear_down),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

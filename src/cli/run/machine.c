@@ -19,7 +19,8 @@
 #define GUEST_CID 3
 
 /* Only errors reach the console, since each byte is an exit. The guest has no keyboard to look for. */
-#define KERNEL_ARGS "console=ttyS0 quiet reboot=k swiotlb=noforce i8042.nokbd i8042.noaux"
+#define KERNEL_ARGS                                                                                                    \
+	"console=ttyS0 quiet reboot=k swiotlb=noforce i8042.nokbd i8042.noaux percpu_alloc=page 8250.skip_txen_test=1"
 
 struct image {
 	char path[PATH_MAX]; /* absolute, because a template remembers it */
