@@ -95,9 +95,12 @@ static int copy_executable(int folder, const char *name, int source, struct undo
 {
 	AUTO_CLOSE int copy = create_file(folder, name, 0555, undo, error);
 	ssize_t sent = 1;
+	uint64_t size;
 
 	if (copy < 0)
 		return copy;
+	if (!fd_size(source, &size)) /* only for speed */
+		fallocate(copy, FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
 	while (sent > 0)
 		sent = sendfile(copy, source, NULL, GIB);
 	return sent < 0 ? error_errno(error, "cannot copy the executable") : 0;

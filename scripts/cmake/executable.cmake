@@ -13,4 +13,8 @@ if(VMM_SYSTEM_LIBRARIES OR VMM_SANITIZE)
 	target_link_options(vmm PRIVATE -pie)
 else()
 	target_link_options(vmm PRIVATE -static-pie)
+	# Debugging information is most of the file, which `jail --exec-file` copies at each start. gdb finds it next door.
+	add_custom_command(TARGET vmm POST_BUILD BYPRODUCTS vmm.debug
+		COMMAND ${CMAKE_OBJCOPY} --only-keep-debug $<TARGET_FILE:vmm> vmm.debug
+		COMMAND ${CMAKE_OBJCOPY} --strip-all --add-gnu-debuglink=vmm.debug $<TARGET_FILE:vmm>)
 endif()
