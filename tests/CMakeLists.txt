@@ -22,6 +22,8 @@ foreach(source ${unit_sources})
 	include(unit/${name}.cmake OPTIONAL)
 endforeach()
 
+add_custom_target(guests) # all that system tests and benchmarks run, beside vmm
+
 # Every folder here that has a CMakeLists.txt of its own.
 file(GLOB parts CONFIGURE_DEPENDS bench/CMakeLists.txt fuzz/CMakeLists.txt guests/CMakeLists.txt library/CMakeLists.txt system/CMakeLists.txt)
 foreach(part ${parts})

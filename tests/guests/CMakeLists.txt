@@ -1,6 +1,4 @@
 # NAME.c becomes NAME.elf, a small guest on runtime/. linux/NAME.c becomes linux/NAME, a static program for Linux guests.
-add_custom_target(guests)
-
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.c runtime/*.S)
 add_library(guest_runtime STATIC ${runtime_sources})
 target_link_libraries(guest_runtime PUBLIC vmm_language)

@@ -29,6 +29,7 @@ COST = r"_(ms|us|kib|kib_each|exits|cpu_percent)$"
 def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
     parser = argparse.ArgumentParser(
         "scripts/bench",
+        allow_abbrev=False,
         description="Measures vmm, a Firecracker-compatible peer and the host's own limit in interleaved runs.",
         epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named. "
         "function, jail, net_slots and run are programs apart: name one first, followed by its own arguments.",
@@ -37,6 +38,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
     parser.add_argument("--peer", type=Path, metavar="PATH", help="another VMM's executable")
     parser.add_argument("--runs", type=int, help="how often to run each benchmark")
     parser.add_argument("--scale", type=float, help="multiplies the work in each run (default: 1, or 0.05 if emulated)")
+    parser.add_argument(
+        "--stand-in",
+        action="store_true",
+        help="only the IO benchmarks, on this processor with a stand-in for KVM; a peer must be dynamically linked",
+    )
     parser.add_argument("--guests", help=argparse.SUPPRESS)  # the kinds that this bed is to run
     parser.set_defaults(bed=os.environ.get("VMM_BED"), scratch=os.environ.get("VMM_SCRATCH"))
     options = parser.parse_args()
@@ -47,15 +53,18 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
         if not fnmatch.filter((each.name for each in ALL), name):
             parser.error(f"no benchmark is named {name}; see --help")
     chosen = [each for each in ALL if any(fnmatch.fnmatch(each.name, name) for name in options.names)] or USUAL
-    return options, [each for each in chosen if ("linux" if each.linux else "small") in options.guests]
+    if options.stand_in and options.names and any(each.guest != "io" for each in chosen):
+        parser.error("--stand-in runs only the disk_*, net_*, vsock_* and limit_* benchmarks")
+    return options, [each for each in chosen if each.guest in options.guests.split(",")]
 
 
 def make_subjects(options: argparse.Namespace, scratch: Path) -> list[Subject]:
     """Each runs from a copy, so that all start from the same filesystem."""
-    subjects = [Subject("vmm", Path(shutil.copy(VMM, scratch / "vmm")), scratch, options.scale)]
+    ours = BUILD / "tests/bench/bench_vmm" if options.stand_in else VMM
+    subjects = [Subject("vmm", Path(shutil.copy(ours, scratch / "vmm")), scratch, options.scale, options.stand_in)]
     if options.peer:
         (scratch / "peer").mkdir()
-        peer = Subject("peer", Path(shutil.copy(options.peer, scratch / "peer")), scratch, options.scale)
+        peer = dataclasses.replace(subjects[0], name="peer", binary=Path(shutil.copy(options.peer, scratch / "peer")))
         subjects += [peer, dataclasses.replace(peer, name="peer_uring", io_engine="Async")]
     return subjects
 

@@ -1,5 +1,6 @@
 """What every benchmark shares: the subjects, the table of figures and a VMM with a stopwatch."""
 
+import functools
 import os
 import re
 import select
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import TIMEOUT, Vmm, cpu_seconds, small_config
+from harness import BUILD, TIMEOUT, Vmm, cpu_seconds, sh, small_config, small_guest
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Subject:
     binary: Path
     scratch: Path  # a folder on a real disk
     scale: float  # multiplies the amount of work
+    stand_in: bool  # for KVM
     io_engine: str | None = None
 
     def scaled(self, count: int) -> int:
@@ -37,7 +39,7 @@ class Benchmark:
     runs: int
     limit: Measure | None = None  # the same work by the host alone
     subjects: tuple[str, ...] = ("vmm", "peer")
-    linux: bool = False
+    guest: str = "small"  # or "io" for io_guest(), or "linux"
 
 
 class Timed(Vmm):
@@ -97,10 +99,21 @@ def host_memory_kib(name: str = "MemAvailable") -> int:
     return meminfo_kib(Path("/proc/meminfo").read_text(), name)
 
 
+@functools.cache
+def stand_in_environment() -> dict[str, str]:
+    """See tests/bench/stand_in.c."""
+    symbols = {words[2]: words[0] for words in map(str.split, sh("nm", small_guest("bench")).splitlines())}
+    return {
+        "LD_PRELOAD": str(BUILD / "tests/bench/libbench_stand_in.so"),
+        "VMM_STAND_IN_GUEST": " ".join(symbols[name] for name in ("guest_enter", "guest_start_info", "user_stack")),
+    }
+
+
 def io_guest(subject: Subject, arguments: str, **devices) -> Timed:
     """The guest in tests/guests/bench. On a host with one CPU a spinning guest would starve its own devices."""
-    wait = "halt" if len(os.sched_getaffinity(0)) == 1 else "spin"
-    return Timed(subject.binary, small_config("bench", f"{arguments} wait={wait}", **devices))
+    wait = "halt" if len(os.sched_getaffinity(0)) == 1 and not subject.stand_in else "spin"
+    config = small_config("bench", f"{arguments} wait={wait}", **devices)
+    return Timed(subject.binary, config, env=stand_in_environment() if subject.stand_in else None)
 
 
 def timed_io(vm: Timed, name: str, count: int, size: int, host_side: Callable[[], object] = lambda: None) -> dict:

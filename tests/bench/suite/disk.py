@@ -107,6 +107,8 @@ LOADS = [
 ]
 
 BENCHMARKS = [
-    Benchmark(load.name, load.in_guest, 5, load.in_fio, ("vmm",) if load.direct else ("vmm", "peer", "peer_uring"))
+    Benchmark(
+        load.name, load.in_guest, 9, load.in_fio, ("vmm",) if load.direct else ("vmm", "peer", "peer_uring"), "io"
+    )
     for load in LOADS
 ]

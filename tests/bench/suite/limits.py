@@ -27,7 +27,7 @@ def limited(device: str, bucket: str, subject: Subject) -> dict:
 
 
 BENCHMARKS = [
-    Benchmark(f"limit_{device}_{bucket}", functools.partial(limited, device, bucket), 1)
+    Benchmark(f"limit_{device}_{bucket}", functools.partial(limited, device, bucket), 1, guest="io")
     for device in ("disk", "net_send", "net_receive")
     for bucket in ("ops", "bandwidth")
 ]

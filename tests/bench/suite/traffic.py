@@ -69,7 +69,7 @@ def vsock(name: str, op: str, size: int, count: int, subject: Subject) -> dict:
 
 
 BENCHMARKS = [
-    Benchmark(name, functools.partial(device, name, *shape), 5)
+    Benchmark(name, functools.partial(device, name, *shape), 9, guest="io")
     for device, name, *shape in (
         (net, "net_send_small", "send", 50, 30_000),
         (net, "net_receive_small", "receive", 50, 30_000),

@@ -8,24 +8,10 @@
 #include <stdint.h>
 #include <string.h> /* only memcpy, memset, memcmp, strlen and strstr exist */
 
+#include "runtime/pvh.h"
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define PAGE_ALIGNED __attribute__((aligned(4096)))
-
-/* Xen's public/arch-x86/hvm/start_info.h. */
-struct pvh_start_info {
-	uint32_t magic, version, flags, module_count;
-	uint64_t modules, command_line, rsdp, memory_map;
-	uint32_t memory_map_count, reserved;
-};
-
-struct pvh_module {
-	uint64_t address, size, command_line, reserved;
-};
-
-struct pvh_memory_range {
-	uint64_t address, size;
-	uint32_t type, reserved;
-};
 
 extern const struct pvh_start_info *guest_start_info;
 extern char guest_end[]; /* the first page after the image */
