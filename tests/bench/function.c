@@ -16,8 +16,8 @@
 #include "tests/library/actor.h"
 #include "tests/library/process.h"
 
-#define MAX_SAMPLES 100000
-#define SAMPLING_NS (2 * NS_PER_S)
+#define MAX_SAMPLES 20000
+#define SAMPLING_NS (NS_PER_S / 2)
 #define AMPLE_US 10000000
 #define RUNAWAY_US 1000
 

@@ -20,6 +20,7 @@ DISPENSABLE = {
     *("mincore", "sysinfo"),  # a snapshot then looks at every page
     *("newfstatat", "openat", "pread64"),  # second looks at a file
     "ioctl:0x4020940d",  # FICLONERANGE: a plain copy follows
+    "ioctl:0x4010ae67",  # KVM_REGISTER_COALESCED_MMIO: the writes then exit
     "ioctl:0xae03",  # KVM_CHECK_EXTENSION
     "ioctl:0xaea3",  # KVM_GET_TSC_KHZ
     "ioctl:0xaead",  # KVM_KVMCLOCK_CTRL
