@@ -38,6 +38,15 @@ static void report(struct poller *poller, int result)
 	futex_wake(&poller->order);
 }
 
+/* A polling guest has been at the call since it was posted. A long delay means that one of the two threads was
+ * preempted, and that is not the function's time. */
+static uint64_t budget_left(const struct poller *poller)
+{
+	uint64_t spent = poller->running_since_ns ? min_u64(clock_now() - poller->running_since_ns, 2 * SPIN_NS) : 0;
+
+	return poller->budget_ns - min_u64(spent, poller->budget_ns);
+}
+
 static void serve(struct thread *thread)
 {
 	struct poller *poller = CONTAINER_OF(thread, struct poller, thread);
@@ -56,7 +65,7 @@ static void serve(struct thread *thread)
 			poll_while_called(poller);
 			break;
 		case ORDER_FINISH:
-			report(poller, sandbox_finish(poller->sandbox, poller->budget_ns, poller->error));
+			report(poller, sandbox_finish(poller->sandbox, budget_left(poller), poller->error));
 			break;
 		case ORDER_RESET:
 			report(poller, sandbox_reset(poller->sandbox, poller->error));
@@ -114,8 +123,8 @@ int poller_finish(struct poller *poller, uint64_t budget_ns, struct vmm_error *e
 			return 0;
 		__builtin_ia32_pause();
 	}
-	/* If this thread was preempted while it spun, that is not the function's time. */
-	poller->budget_ns = budget_ns - min_u64(spun, min_u64(budget_ns, SPIN_NS));
+	poller->budget_ns = budget_ns;
+	poller->running_since_ns = spun ? start : 0;
 	return ask(poller, ORDER_FINISH, error);
 }
 

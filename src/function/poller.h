@@ -13,6 +13,7 @@ struct poller {
 
 	/* An order's arguments and result. */
 	uint64_t budget_ns;
+	uint64_t running_since_ns; /* 0 if the thread was asleep when the call came */
 	struct vmm_error *error;
 	int result;
 };
