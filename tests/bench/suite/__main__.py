@@ -14,7 +14,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import BUILD, VMM
+from harness import BUILD, GUEST, VMM
 
 from . import disk, limits, linux, scale, start, traffic
 from .chart import chart
@@ -59,7 +59,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
 
 
 def make_subjects(options: argparse.Namespace, scratch: Path) -> list[Subject]:
-    """Each runs from a copy, so that all start from the same filesystem."""
+    """Each runs from a copy, so that all start from the same filesystem. The guests are in its cache for all."""
+    for guest in (*BUILD.glob("tests/guests/*.elf"), GUEST / "vmlinux"):
+        guest.read_bytes()
     ours = BUILD / "tests/bench/bench_vmm" if options.stand_in else VMM
     subjects = [Subject("vmm", Path(shutil.copy(ours, scratch / "vmm")), scratch, options.scale, options.stand_in)]
     if options.peer:
@@ -108,6 +110,8 @@ def main() -> None:
     if not benchmarks:
         return
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if len(os.sched_getaffinity(0)) == 1:  # or a busy guest keeps the stopwatch waiting for the rest of its time slice
+        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     host = f"{options.bed} KVM, {processor}, {os.cpu_count()} CPUs, Linux {platform.release()}"
     columns = COLUMNS if options.peer else ("vmm", "limit")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness import BUILD, cpu_seconds, drive, small_config, small_guest
+from harness.api import restore_body
 
 from .core import Benchmark, Subject, Timed
 from .disk import numbered_image
@@ -83,8 +84,10 @@ def restore(subject: Subject, memory: int = 128) -> dict:
     files = template(subject, "tick", memory)
     with Timed(subject.binary) as vm:
         vm.connect()
-        vm.api.restore(*files)
-        return {"restore_ms": vm.until(b"TICK")}
+        vm.api.send("PUT", "/snapshot/load", restore_body(*files))
+        took = vm.until(b"TICK")
+        assert vm.api.receive() == (204, None)
+    return {"restore_ms": took}
 
 
 def snapshot(subject: Subject) -> dict:

@@ -8,6 +8,11 @@ from typing import Any
 from .host import TIMEOUT, wait_until
 
 
+def restore_body(state: Path, memory: Path, **more) -> dict:
+    backend = {"backend_type": "File", "backend_path": memory}
+    return {"snapshot_path": state, "mem_backend": backend, "resume_vm": True, **more}
+
+
 class Api:
     """Connects at its first call, waiting for the socket if need be, and keeps the connection."""
 
@@ -31,6 +36,10 @@ class Api:
 
     def call(self, method: str, route: str, body: Any = None) -> tuple[int, Any]:
         """Returns the status and the reply: parsed if it is JSON, else text, or None. A body in bytes goes as it is."""
+        self.send(method, route, body)
+        return self.receive()
+
+    def send(self, method: str, route: str, body: Any = None) -> None:
         wait_until(self.connect, f"the API at {self.path}")
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body, default=str).encode()
         head = f"{method} {route} HTTP/1.1\r\nHost: localhost\r\nAccept: application/json\r\n"
@@ -39,8 +48,9 @@ class Api:
         self._stream.write(head.encode() + b"\r\n" + data)
         self._stream.flush()
 
+    def receive(self) -> tuple[int, Any]:
         status = self._stream.readline()
-        assert status, f"{method} {route}: the VMM closed the connection"
+        assert status, "the VMM closed the connection"
         headers = {}
         while line := self._stream.readline().decode().strip().lower():
             name, _, value = line.partition(":")
@@ -85,5 +95,4 @@ class Api:
         self.put("/snapshot/create", {"snapshot_path": state, "mem_file_path": memory, **more})
 
     def restore(self, state: Path, memory: Path, **more) -> None:
-        backend = {"backend_type": "File", "backend_path": memory}
-        self.put("/snapshot/load", {"snapshot_path": state, "mem_backend": backend, "resume_vm": True, **more})
+        self.put("/snapshot/load", restore_body(state, memory, **more))
