@@ -43,7 +43,7 @@ vmm_install_pkg_config(vmm-guest "Flags that build a function guest for libvmm" 
 	"${guest_link_flags};-lgcc")
 
 install(FILES README.md TYPE DOC)
-install(DIRECTORY docs TYPE DOC FILES_MATCHING PATTERN *.md)
+install(DIRECTORY docs TYPE DOC FILES_MATCHING PATTERN *.md PATTERN *.svg)
 if(VMM_LIBRARY_ONLY)
 	return()
 endif()
