@@ -1,7 +1,7 @@
 /*
  * usage: bench_function ACTOR [RESIDENTS]
  *
- * Function guests beside processes, in one run. A polled call means something only with a spare processor.
+ * Function guests beside processes, in one run.
  */
 #include <err.h>
 #include <errno.h>
@@ -151,6 +151,16 @@ static double measure_pipe(void)
 	return median;
 }
 
+static void measure_polled(double pipe_us)
+{
+	options.poll_us = 1000;
+	check(vmm_function_create(&options, &function, &error));
+	measure("warm call, polled", warm_call, 0, pipe_us);
+	measure("runaway, polled: time past its budget", runaway, RUNAWAY_US, 0);
+	vmm_function_destroy(function);
+	options.poll_us = 0;
+}
+
 static void measure_memory(long count)
 {
 	int64_t own = proc_number("/proc/self/status", "VmRSS:");
@@ -190,14 +200,10 @@ int main(int count, char **arguments)
 	vmm_function_destroy(function);
 	measure("create, call and destroy", whole_life, 0, process_us);
 
-	options.poll_us = 1000;
-	check(vmm_function_create(&options, &function, &error));
-	measure(CPU_COUNT(&cpus) > 1 ? "warm call, polled" : "warm call, polled with no spare processor", warm_call, 0,
-		pipe_us);
-	measure("runaway, polled: time past its budget", runaway, RUNAWAY_US, 0);
-	vmm_function_destroy(function);
-
-	options.poll_us = 0;
+	if (CPU_COUNT(&cpus) > 1)
+		measure_polled(pipe_us);
+	else
+		puts("polled calls are not measured, since they need a second processor");
 	if (residents > 0)
 		measure_memory(residents);
 	return 0;
