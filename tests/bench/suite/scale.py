@@ -52,13 +52,17 @@ def tenfold(subject: Subject) -> dict:
         with Timed(subject.binary, small_config(memory=mib, drives=[drive(image.name)])) as vm:
             return vm.until(b"UP\n"), vm.anonymous_kib()
 
+    def restore_ms(mib: int) -> float:
+        """On one processor, the first may be charged for the time that this program has just taken from others."""
+        return statistics.median(restore(subject, mib)["restore_ms"] for _ in range(3))
+
     load = LOADS[1]
     usual, more = (dataclasses.replace(load, count=load.count * n).in_guest(subject) for n in (1, 10))
     base, large_guest, large_disk = start(), start(mib=1280), start(gib=10)
     return {
         "tenfold_guest_start_time": large_guest[0] / base[0],
         "tenfold_guest_memory": large_guest[1] / base[1],
-        "tenfold_guest_restore_time": restore(subject, 1280)["restore_ms"] / restore(subject)["restore_ms"],
+        "tenfold_guest_restore_time": restore_ms(1280) / restore_ms(128),
         "tenfold_disk_start_time": large_disk[0] / base[0],
         "tenfold_disk_memory": large_disk[1] / base[1],
         "tenfold_requests_time": 10 * usual[f"{load.name}_per_s"] / more[f"{load.name}_per_s"],
