@@ -23,7 +23,6 @@ from .core import Benchmark, Subject
 USUAL = [*start.BENCHMARKS, *disk.BENCHMARKS, *traffic.BENCHMARKS, *limits.BENCHMARKS, *linux.BENCHMARKS]
 ALL = USUAL + scale.BENCHMARKS
 COLUMNS = ("vmm", "peer", "peer_uring", "limit")
-FILES = 10_000  # each of 2,500 clones takes three
 COST = r"_(ms|us|kib|kib_each|exits|cpu_percent)$"
 
 
@@ -110,7 +109,7 @@ def main() -> None:
     options, benchmarks = parse_arguments()
     if not benchmarks:
         return
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(resource.getrlimit(resource.RLIMIT_NOFILE)[1], FILES),) * 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if len(os.sched_getaffinity(0)) == 1:  # or a busy guest keeps the stopwatch waiting for the rest of its time slice
         os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]

@@ -29,9 +29,12 @@ def clones(subject: Subject) -> dict:
             vm.connect()
             vm.api.restore(*files)
             times.append(vm.elapsed_ms())
+            for ours in (vm.api, vm.process.stdin, vm.process.stdout):  # or each later spawn would copy them
+                ours.close()
         used = before - host_memory_kib()
         for vm in vms:
             assert vm.api.get("/")["state"] == "Running"
+            vm.api.close()
             vm.process.kill()
     tenth = len(times) // 10
     return {
