@@ -167,20 +167,18 @@ static struct answer get(struct mmds_http *http, struct MHD_Connection *connecti
 	const char *accept = header(connection, MHD_HTTP_HEADER_ACCEPT);
 	const char *fault = check_token(http, connection);
 	struct answer answer;
-	json_t *document;
 	json_t *value;
 
 	if (fault && http->needs_token)
 		return say(MHD_HTTP_UNAUTHORIZED, "%s", fault);
-	document = mmds_store_get(http->store);
-	value = follow(document ? document : json_null(), path);
+	value = follow(mmds_store_borrow(http->store), path);
 	if (!value)
 		answer = not_found(url);
 	else if (!http->imds_compat && accept && !strcasecmp(accept, "application/json"))
 		answer = as_json(value);
 	else
 		answer = as_text(value);
-	json_decref(document);
+	mmds_store_return(http->store);
 	return answer;
 }
 

@@ -66,10 +66,16 @@ int mmds_store_patch(struct mmds_store *store, const json_t *patch, struct vmm_e
 
 json_t *mmds_store_get(struct mmds_store *store)
 {
-	json_t *document;
+	return json_is_null(store->document) ? NULL : json_incref(store->document);
+}
 
+json_t *mmds_store_borrow(struct mmds_store *store)
+{
 	pthread_mutex_lock(&store->lock);
-	document = json_is_null(store->document) ? NULL : json_incref(store->document);
+	return store->document ? store->document : json_null();
+}
+
+void mmds_store_return(struct mmds_store *store)
+{
 	pthread_mutex_unlock(&store->lock);
-	return document;
 }

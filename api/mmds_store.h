@@ -1,5 +1,6 @@
 /* The metadata service's JSON document. The control thread changes it while the server's thread reads it: a change
- * builds a new document and swaps it in, so the one that a reader holds never changes. */
+ * builds a new document and swaps it in. Only the control thread counts references, since jansson's counts do not order
+ * a reader's last use before another thread's free. */
 #pragma once
 
 #include <jansson.h>
@@ -8,7 +9,7 @@
 #include "base/error.h"
 
 struct mmds_store {
-	pthread_mutex_t lock; /* guards the pointer */
+	pthread_mutex_t lock; /* held to swap the document, and by another thread to read it */
 	json_t *document;     /* NULL until the first put */
 	size_t limit;         /* in bytes of compact JSON */
 };
@@ -22,5 +23,9 @@ int mmds_store_put(struct mmds_store *store, const json_t *document, struct vmm_
 /* Applies a merge patch (RFC 7396). -ENOENT before the first put, -E2BIG if the result exceeds the limit. */
 int mmds_store_patch(struct mmds_store *store, const json_t *patch, struct vmm_error *error);
 
-/* Returns a reference to the document, to read and then json_decref; or NULL while it is absent or null. Any thread. */
+/* Returns a reference to the document, to read and then json_decref; or NULL while it is absent or null. */
 json_t *mmds_store_get(struct mmds_store *store);
+
+/* For other threads: lends the document, JSON's null if there is none, and holds changes back until its return. */
+json_t *mmds_store_borrow(struct mmds_store *store);
+void mmds_store_return(struct mmds_store *store);

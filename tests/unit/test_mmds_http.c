@@ -1,4 +1,5 @@
 /* The metadata server on its own thread and under its seccomp filter, with its store and tokens. The VM is faked. */
+#include <poll.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -226,6 +227,27 @@ static void a_large_document_is_served_under_the_filter(UNUSED void **state)
 	assert_string_equal(ask(200, "GET /", JSON), "null");
 }
 
+/* Under ThreadSanitizer this shows any use of a document that is not ordered before its end. */
+static void the_document_changes_while_it_is_read(UNUSED void **state)
+{
+	static const char request[] = "GET /a HTTP/1.1\r\nHost: x\r\n" JSON "\r\n";
+	struct pollfd connection = { .events = POLLIN };
+
+	start(1, false);
+	assert_int_equal(read(offers[0], &connection.fd, sizeof(connection.fd)), sizeof(connection.fd));
+	for (int round = 0; round < 200; round++) {
+		assert_int_equal(write(connection.fd, request, strlen(request)), strlen(request));
+		do
+			assert_int_equal(change(mmds_store_patch, "{\"a\": {\"n\": 2}}"), 0);
+		while (!poll(&connection, 1, 0));
+		memset(reply, 0, KIB);
+		for (size_t length = 0; !strstr(reply, "\"n\":"); length = strlen(reply))
+			assert_true(read(connection.fd, reply + length, KIB - length) > 0);
+		assert_non_null(strstr(reply, "\"list\":[\"x\",\"y\"]"));
+	}
+	close(connection.fd);
+}
+
 static void assert_document(json_t *document, const char *text)
 {
 	json_t *expected = json_loads(text, JSON_DECODE_ANY, NULL);
@@ -280,6 +302,7 @@ int main(void)
 		cmocka_unit_test_teardown(version_2_needs_a_token, finish),
 		cmocka_unit_test_teardown(bodies_pipelines_and_rubbish_do_no_harm, finish),
 		cmocka_unit_test_teardown(a_large_document_is_served_under_the_filter, finish),
+		cmocka_unit_test_teardown(the_document_changes_while_it_is_read, finish),
 		cmocka_unit_test(the_store_merges_within_its_limit_and_spares_readers),
 		cmocka_unit_test(tokens_are_signed_with_siphash),
 	};
