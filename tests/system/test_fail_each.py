@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 
 import pytest
@@ -13,19 +14,24 @@ pytestmark = pytest.mark.kvm
 # At least this many failures must give an error.
 SCENARIOS = {"boot": 150, "snapshot": 40, "restore": 150}
 
-# What the library may do without. Any other call must fail the operation.
+# What the library can always do without.
 DISPENSABLE = {
-    *("io_uring_setup", "io_uring_register", "mmap", "malloc", "epoll_ctl"),  # of a ring: the workers take its place
-    *("madvise", "fcntl", "sched_getaffinity"),  # only for speed
+    "io_uring_setup",  # the workers, or plain calls, take the ring's place
+    *("madvise", "sched_getaffinity"),  # only for speed
     *("mincore", "sysinfo"),  # a snapshot then looks at every page
-    *("newfstatat", "openat", "pread64"),  # second looks at a file
     "ioctl:0x4020940d",  # FICLONERANGE: a plain copy follows
     "ioctl:0x4010ae67",  # KVM_REGISTER_COALESCED_MMIO: the writes then exit
     "ioctl:0xae03",  # KVM_CHECK_EXTENSION
     "ioctl:0xaea3",  # KVM_GET_TSC_KHZ
     "ioctl:0xaead",  # KVM_KVMCLOCK_CTRL
 }
-MOST_SURVIVED = 30
+
+# What it can do without in this many places. Any other call must fail the operation.
+SPARED = Counter(
+    {"io_uring_register": 6, "mmap": 4, "malloc": 1, "epoll_ctl": 1}  # of a ring
+    | {"fcntl": 2}  # only for speed
+    | {"newfstatat": 5, "openat": 2, "pread64": 2}  # second looks at a file
+)
 
 
 @pytest.fixture(scope="module")
@@ -64,5 +70,4 @@ def test_each_failure_gives_an_error_and_leaks_nothing(runs, scenario):
     refused = [call for outcome, call in rounds if outcome == "refused"]
     survived = [call for outcome, call in rounds if outcome == "survived"]
     assert len(refused) >= SCENARIOS[scenario] and "malloc" in refused
-    assert set(survived) <= DISPENSABLE and len(survived) <= MOST_SURVIVED
-    assert survived.count("malloc") <= 1
+    assert not Counter(call for call in survived if call not in DISPENSABLE) - SPARED
