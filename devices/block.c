@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/sparse.h"
+
 #define SECTOR_BYTES 512
 #define MAX_RANGE_SECTORS (GIB / SECTOR_BYTES) /* of one discard or write-zeroes */
 #define TURN_BYTES (4 * MIB)                   /* copied in one turn, if all of it is cached */
@@ -18,7 +20,7 @@
 #define POLLED_BUDGET 16
 
 /* A chain is in flight once at most, so there is always a request to take the next one into. */
-#define MAX_REQUESTS (VIRTQ_MAX_SIZE + 1)
+#define POOL_BYTES ((VIRTQ_MAX_SIZE + 1) * sizeof(struct block_request))
 
 #define BLOCK_COUNTERS(X)                                                                                              \
 	X(read_bytes)                                                                                                  \
@@ -371,7 +373,7 @@ struct throttle *block_throttle(struct virtio_device *device)
 static void block_destroy(struct virtio_device *device)
 {
 	virtio_destroy(device);
-	free(block_of(device)->requests);
+	sparse_unmap(block_of(device)->requests, POOL_BYTES);
 	free(block_of(device));
 }
 
@@ -433,7 +435,7 @@ int block_create(const struct virtio_host *host, const struct vmm_drive *config,
 		free(block);
 		return result;
 	}
-	block->requests = malloc(MAX_REQUESTS * sizeof(*block->requests));
+	block->requests = sparse_map(POOL_BYTES);
 	result = block->requests ? image_add(block, block->image, backing, error) : error_no_memory(error);
 	if (result < 0) {
 		block_destroy(&block->virtio);

@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/sparse.h"
 #include "devices/net/backend.h"
 #include "io/batch.h"
 
@@ -30,9 +31,10 @@ struct tap {
 	int out_failure; /* of a packet that was taken earlier in this turn */
 	struct batch_item out[BATCH_SIZE];
 
-	/* Touched only as far as they are used. */
-	uint8_t out_buffers[BATCH_SIZE][SMALL_PACKET];
-	uint8_t in_buffers[BATCH_SIZE][NET_MAX_PACKET];
+	struct {
+		uint8_t out[BATCH_SIZE][SMALL_PACKET];
+		uint8_t in[BATCH_SIZE][NET_MAX_PACKET];
+	} * buffers;
 };
 
 static struct tap *tap_of(struct net_backend *backend)
@@ -46,7 +48,7 @@ static void read_ahead(struct tap *tap)
 	tap->in_next = 0;
 	tap->in_count = tap->in_streak;
 	for (uint32_t i = 0; i < tap->in_count; i++)
-		tap->in[i] = (struct batch_item){ .data = tap->in_buffers[i], .length = NET_MAX_PACKET };
+		tap->in[i] = (struct batch_item){ .data = tap->buffers->in[i], .length = NET_MAX_PACKET };
 	batch_run(&tap->batch, tap->backend.fd, BATCH_READ, tap->in, tap->in_count);
 }
 
@@ -106,7 +108,7 @@ static int write_gathered(struct tap *tap)
 	tap->out_count = 0;
 	for (const struct batch_item *item = tap->out; item < tap->out + count; item++) {
 		if (item->result == -EAGAIN) {
-			memmove(tap->out_buffers[tap->out_count], item->data, item->length);
+			memmove(tap->buffers->out[tap->out_count], item->data, item->length);
 			tap->out[tap->out_count++].length = item->length;
 		} else if (item->result < 0) {
 			tap->out_failure = send_failure(-item->result);
@@ -119,7 +121,7 @@ static int gather(struct tap *tap, struct iov *packet)
 {
 	struct batch_item *item = &tap->out[tap->out_count];
 
-	*item = (struct batch_item){ .data = tap->out_buffers[tap->out_count], .length = (uint32_t)packet->length };
+	*item = (struct batch_item){ .data = tap->buffers->out[tap->out_count], .length = (uint32_t)packet->length };
 	if (!iov_read(packet, item->data, item->length))
 		return -EMSGSIZE;
 	tap->out_count++;
@@ -176,7 +178,10 @@ static int tap_set_features(struct net_backend *backend, uint64_t features)
 
 static void tap_close(struct net_backend *backend)
 {
-	batch_destroy(&tap_of(backend)->batch);
+	struct tap *tap = tap_of(backend);
+
+	batch_destroy(&tap->batch);
+	sparse_unmap(tap->buffers, sizeof(*tap->buffers));
 }
 
 static const struct net_backend_ops tap_ops = {
@@ -192,11 +197,14 @@ static const struct net_backend_ops tap_ops = {
 
 struct net_backend *net_tap_create(const struct vmm_net *config)
 {
-	struct tap *tap = malloc(sizeof(*tap));
+	struct tap *tap = calloc(1, sizeof(*tap));
 
-	if (!tap)
+	if (tap)
+		tap->buffers = sparse_map(sizeof(*tap->buffers));
+	if (!tap || !tap->buffers) {
+		free(tap);
 		return NULL;
-	memset(tap, 0, offsetof(struct tap, out_buffers));
+	}
 	tap->backend = (struct net_backend){ .ops = &tap_ops, .fd = config->fd };
 	batch_init(&tap->batch);
 	return &tap->backend;

@@ -1,5 +1,4 @@
-#include <sys/mman.h>
-
+#include "base/sparse.h"
 #include "devices/vsock/internal.h"
 
 /* The host's ports for the connections that it makes lie far above any that a service would use. */
@@ -15,14 +14,9 @@ static struct vsock_ports *name_of(const struct connection *connection)
 
 int table_create(struct vsock *vsock, struct vmm_error *error)
 {
-	void *pool = mmap(NULL, sizeof(*vsock->pool), PROT_READ | PROT_WRITE,
-			  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-
-	if (pool == MAP_FAILED)
+	vsock->pool = sparse_map(sizeof(*vsock->pool));
+	if (!vsock->pool)
 		return error_errno(error, "cannot reserve the vsock device's buffers");
-	/* One byte of backlog must not cost 2 MiB. This fails only on a host that has no such pages. */
-	(void)madvise(pool, sizeof(*vsock->pool), MADV_NOHUGEPAGE);
-	vsock->pool = pool;
 	TAILQ_INIT(&vsock->free);
 	TAILQ_INIT(&vsock->ready);
 	TAILQ_INIT(&vsock->awaiting);
@@ -34,7 +28,7 @@ void table_destroy(struct vsock *vsock)
 {
 	for (uint32_t i = 0; i < vsock->connections_touched; i++)
 		loop_close(vsock->virtio.host.loop, &vsock->pool->connections[i].socket);
-	munmap(vsock->pool, sizeof(*vsock->pool));
+	sparse_unmap(vsock->pool, sizeof(*vsock->pool));
 }
 
 bool table_is_full(const struct vsock *vsock)

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from harness import GUEST, cpu_seconds, small_config, small_guest, wait_until
+from harness import GUEST, cpu_seconds, drive, make_tap, small_config, small_guest, wait_until
 
 pytestmark = pytest.mark.kvm
 
@@ -83,6 +83,20 @@ def test_memory_is_allocated_on_demand(spawn):
     vm = spawn(small_config(memory=2048))
     vm.expect("UP\n")
     assert int(ram_mapping(vm.pid, 2048)["Rss"]) <= 8192
+
+
+def test_no_pool_of_the_vmm_can_become_a_huge_page(spawn, network, tmp_path):
+    (tmp_path / "image").write_bytes(bytes(MIB))
+    config = small_config(
+        drives=[drive(tmp_path / "image", f"d{i}") for i in range(4)],
+        network_interfaces=[{"iface_id": f"n{i}", "host_dev_name": make_tap(f"tap{i}", None)} for i in range(4)],
+        vsock={"guest_cid": 3, "uds_path": tmp_path / "v"},
+    )
+    vm = spawn(config)
+    vm.expect("UP\n")
+    smaps = Path(f"/proc/{vm.pid}/smaps").read_text()
+    writable = re.findall(r" rw-p .*?^Size: +(\d+) kB.*?^VmFlags:([^\n]*)", smaps, re.M | re.S)
+    assert [int(kib) for kib, flags in writable if int(kib) >= 2048 and " nh" not in flags] == [128 * 1024]
 
 
 def test_our_arguments_go_before_the_first_lone_dashes(spawn, tmp_path):
