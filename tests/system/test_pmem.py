@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, Linux, linux_config, sh, small_config
+from harness import GUEST, Linux, linux_config, mounted, sh, small_config, wait_until
 
 from devices import AWAIT_PMEM, MIB, counters, memory_bytes
 
@@ -88,6 +88,23 @@ def test_a_write_to_a_read_only_image_changes_nothing(reader: Linux, folder: Pat
     reader.run("umount /mnt && dd if=/bin/busybox of=/dev/pmem0 bs=4096 count=2 conv=fsync")
     assert md5(folder / "image") == before
     assert md5(folder / "files/data") in reader.run("mount -t ext4 -o ro,dax /dev/pmem0 /mnt && md5sum /mnt/data")
+
+
+@pytest.mark.linux
+def test_a_full_disk_under_a_sparse_image_holds_the_guest_until_there_is_room(tmp_path: Path) -> None:
+    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=32k", "tmpfs") as folder:
+        (image := folder / "image").touch()
+        os.truncate(image, 4 * MIB)
+        with Linux(linux_config(pmem=[pmem(image)])) as guest:
+            guest.run(AWAIT_PMEM)
+            guest.start("dd if=/bin/busybox of=/dev/pmem0 bs=64k count=4 conv=fsync")
+            wait_until(lambda: not os.statvfs(folder).f_bavail, "a full disk")
+            guest.api.pause()
+            guest.api.resume()
+            assert "records out" not in guest.console
+            sh("mount", "-o", "remount,size=8m", folder)
+            assert guest.result()[0] == 0
+        assert image.read_bytes()[: MIB // 4] == Path("/bin/busybox").read_bytes()[: MIB // 4]
 
 
 @pytest.mark.kvm

@@ -209,6 +209,14 @@ def test_unsound_files_are_refused_and_the_process_goes_on(spawn, template, tmp_
 
 
 @pytest.mark.kvm
+def test_a_memory_file_cut_short_ends_a_guest_whose_interrupts_are_off(clone, template, tmp_path):
+    vm = clone(template[0], shutil.copy(template[1], tmp_path))
+    obey(vm, "h1")
+    os.truncate(tmp_path / "memory", 0)
+    assert vm.wait() == 1 and "memory that the host cannot supply" in vm.stderr
+
+
+@pytest.mark.kvm
 def test_another_tsc_rate_is_scaled_or_refused_by_name(spawn, template, tmp_path):
     file = StateFile(template[0])
     rate = int.from_bytes(file.field("vcpu/state/tsc_khz"), "little") * 3 // 4
