@@ -3,6 +3,7 @@
 import math
 
 WIDTH, ROW, TOP, PARITY, OCTAVE = 760, 18, 50, 400, 70
+TITLE = "How many times better vmm is than the peer (a logarithmic scale, cut off at 16)"
 
 
 def chart(advantages: dict[str, float], host: str) -> str:
@@ -12,7 +13,7 @@ def chart(advantages: dict[str, float], host: str) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 10}"'
         ' font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="18" font-weight="bold">How many times better vmm is than the peer</text>',
+        f'<text x="10" y="18" font-weight="bold">{TITLE}</text>',
         f'<text x="10" y="35">{host}</text>',
     ]
     for row, (figure, advantage) in enumerate(advantages.items()):
