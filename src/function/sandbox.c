@@ -2,7 +2,8 @@
  * The guest runs a stub of ours in ring 3, which waits for a call in the mailbox, runs the function, marks the call as
  * done and, if asked, leaves the VM through the doorbell port. The function can write to the mailbox and need not
  * return to the stub. So the host believes only two words there, "done" and the result, and the function can do no more
- * with those than by returning.
+ * with those than by returning. The stub clears the data segments' selectors, which PVM leaves to the host's thread and
+ * so would carry past a reset, and from one function to another.
  *
  * When a vCPU moves to another thread, Linux 6.12 makes it wait for an RCU grace period: milliseconds. No register
  * outlives a call, so each calling thread simply gets a vCPU of its own, its seat.
@@ -39,6 +40,11 @@ __asm__(".pushsection .rodata\n"
 	"	pause\n"
 	"1:	cmpl $0, .Lmailbox(%rip)\n"
 	"	je sandbox_stub\n"
+	"	xor %eax, %eax\n"
+	"	mov %eax, %ds\n"
+	"	mov %eax, %es\n"
+	"	mov %eax, %fs\n"
+	"	mov %eax, %gs\n"
 	"	mov .Lmailbox + 24(%rip), %rsp\n"
 	"	mov .Lmailbox + 32(%rip), %rdi\n"
 	"	mov .Lmailbox + 40(%rip), %rsi\n"
@@ -184,17 +190,16 @@ static int run(struct sandbox *sandbox, uint64_t deadline_ns, struct vmm_error *
 
 static int explain_stop(struct sandbox *sandbox, struct vmm_error *error)
 {
-	uint64_t fault_address;
-	uint64_t rip;
-	int result = bare_inspect(&sandbox->current->vcpu, &rip, &fault_address, error);
+	struct bare_stop stop;
+	int result = bare_inspect(&sandbox->current->vcpu, &stop, error);
 
 	if (result < 0)
 		return result;
 	if (sandbox->stop_reason == KVM_EXIT_HLT)
-		return trap_explain(&sandbox->space, rip, fault_address, error);
+		return trap_explain(&sandbox->space, &stop, error);
 	if (sandbox->stop_reason == KVM_EXIT_IO)
-		return error_set(error, EILSEQ, "the function used an IO port near 0x%" PRIx64, rip);
-	return error_set(error, EFAULT, "the function crashed near 0x%" PRIx64 ", with KVM's exit reason %d", rip,
+		return error_set(error, EILSEQ, "the function used an IO port near 0x%" PRIx64, stop.rip);
+	return error_set(error, EFAULT, "the function crashed near 0x%" PRIx64 ", with KVM's exit reason %d", stop.rip,
 			 sandbox->stop_reason);
 }
 

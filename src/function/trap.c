@@ -11,6 +11,8 @@
 #define VECTOR_COUNT 32
 #define OPCODE_HLT 0xf4
 #define OPCODE_ESCAPE 0x0f
+#define OPCODE_SYSCALL 0x05
+#define SYSCALL_BYTES 2
 #define MAX_INSTRUCTION_BYTES 15
 #define GATE_INTERRUPT 0x8e00 /* present, for ring 0 */
 #define DESCRIPTOR_BUSY_TSS (UINT64_C(0x8b) << 40)
@@ -131,17 +133,30 @@ static int explain_page_fault(const struct space *space, const struct frame *fra
 			 verb, address, frame->rip);
 }
 
-int trap_explain(struct space *space, uint64_t rip, uint64_t fault_address, struct vmm_error *error)
+/* PVM carries out a SYSCALL that is not enabled, as a jump to address 0 in ring 3. RCX then points behind it. */
+static bool follows_system_call(struct space *space, uint64_t rcx)
+{
+	uint8_t code[SYSCALL_BYTES];
+
+	return memory_read(&space->memory, GPA(rcx - sizeof(code)), code, sizeof(code)) && code[0] == OPCODE_ESCAPE &&
+	       code[1] == OPCODE_SYSCALL;
+}
+
+int trap_explain(struct space *space, const struct bare_stop *stop, struct vmm_error *error)
 {
 	struct system_page *page = space_host(space, AREA_SYSTEM);
-	uint64_t vector = rip - 1 - ADDRESS_OF(space, handlers);
+	uint64_t vector = stop->rip - 1 - ADDRESS_OF(space, handlers);
 	struct frame frame = page->stack;
 
 	page->stack = (struct frame){ 0 };
+	if (vector == PAGE_FAULT && !frame.rip && follows_system_call(space, stop->rcx)) {
+		vector = INVALID_OPCODE;
+		frame.rip = stop->rcx - SYSCALL_BYTES;
+	}
 	if (vector == INVALID_OPCODE || (vector == GENERAL_PROTECTION && is_privileged(space, frame.rip)))
 		return error_set(error, EILSEQ, "the function ran a forbidden instruction at 0x%" PRIx64, frame.rip);
 	if (vector == PAGE_FAULT)
-		return explain_page_fault(space, &frame, fault_address, error);
+		return explain_page_fault(space, &frame, stop->fault_address, error);
 	if (vector == GENERAL_PROTECTION)
 		return error_set(error, EFAULT, "the function used a wild or misaligned address at 0x%" PRIx64,
 				 frame.rip);

@@ -9,5 +9,5 @@
 /* Fills the system page, and returns the state in which a vCPU starts. */
 struct bare_entry trap_install(struct space *space);
 
-/* The error for a vCPU that has halted at rip: -EFAULT or -EILSEQ. */
-int trap_explain(struct space *space, uint64_t rip, uint64_t fault_address, struct vmm_error *error);
+/* The error for a vCPU that has halted: -EFAULT or -EILSEQ. */
+int trap_explain(struct space *space, const struct bare_stop *stop, struct vmm_error *error);

@@ -223,7 +223,7 @@ int bare_run(struct bare_vcpu *vcpu, uint64_t deadline_ns, struct vmm_error *err
 	return result;
 }
 
-int bare_inspect(const struct bare_vcpu *vcpu, uint64_t *rip, uint64_t *fault_address, struct vmm_error *error)
+int bare_inspect(const struct bare_vcpu *vcpu, struct bare_stop *stop, struct vmm_error *error)
 {
 	struct kvm_sregs sregs = { 0 };
 	struct kvm_regs regs = { 0 };
@@ -231,7 +231,6 @@ int bare_inspect(const struct bare_vcpu *vcpu, uint64_t *rip, uint64_t *fault_ad
 
 	if (!result)
 		result = kvm_ioctl(vcpu->kvm.fd, KVM_GET_SREGS, &sregs, error);
-	*rip = regs.rip;
-	*fault_address = sregs.cr2;
+	*stop = (struct bare_stop){ .rip = regs.rip, .rcx = regs.rcx, .fault_address = sregs.cr2 };
 	return result;
 }

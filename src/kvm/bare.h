@@ -39,5 +39,11 @@ int bare_restart(struct bare_vcpu *vcpu, uint64_t rip, struct vmm_error *error);
  * last two is KVM_EXIT_INTR. A VMM_SIGNAL that is pending on this thread ends the run, and is consumed. */
 int bare_run(struct bare_vcpu *vcpu, uint64_t deadline_ns, struct vmm_error *error);
 
-/* Where the vCPU has stopped, and the address of its last page fault. */
-int bare_inspect(const struct bare_vcpu *vcpu, uint64_t *rip, uint64_t *fault_address, struct vmm_error *error);
+/* What a stopped vCPU's registers tell of the cause. */
+struct bare_stop {
+	uint64_t rip;
+	uint64_t rcx;
+	uint64_t fault_address; /* of its last page fault */
+};
+
+int bare_inspect(const struct bare_vcpu *vcpu, struct bare_stop *stop, struct vmm_error *error);

@@ -37,7 +37,7 @@ __attribute__((noinline)) static void mark(uint64_t pages, volatile uint64_t *ou
 		heap[i][WORDS(PAGE) - 1] = value;
 	output[WORDS(PAGE)] = mailbox[100] = value;
 	__asm__ volatile("mov %0, -8192(%%rsp); ldmxcsr %1; mov %0, %%r15" : : "r"(value), "m"(mxcsr));
-	__asm__ volatile("mov %0, %%gs" : : "r"(0));
+	__asm__ volatile("mov %%cs, %%eax; mov %%eax, %%gs" : : : "eax");
 	if (has_avx())
 		__asm__ volatile("vbroadcastsd %0, %%ymm15" : : "m"(value));
 	else
@@ -59,6 +59,7 @@ __attribute__((noinline)) static uint64_t search(uint64_t size, const void *inpu
 	uint64_t vector[2];
 	const char *stack;
 	uint64_t integer;
+	uint32_t code_selector;
 	uint32_t selector;
 	uint32_t mxcsr;
 
@@ -67,12 +68,12 @@ __attribute__((noinline)) static uint64_t search(uint64_t size, const void *inpu
 	else
 		__asm__ volatile("movups %%xmm15, %0" : "=m"(vector));
 	__asm__ volatile("stmxcsr %0; mov %%r15, %1; mov %%rsp, %2" : "=m"(mxcsr), "=r"(integer), "=r"(stack));
-	__asm__ volatile("mov %%gs, %0" : "=r"(selector));
+	__asm__ volatile("mov %%gs, %0; mov %%cs, %1" : "=r"(selector), "=r"(code_selector));
 	return (data != 1) * IN_DATA | holds_mark(heap[0], sizeof(heap)) * IN_HEAP |
 	       holds_mark((const void *)(stack - 3 * PAGE), 2 * PAGE) * IN_STACK | holds_mark(input, size) * IN_INPUT |
 	       holds_mark(output, size) * IN_OUTPUT | holds_mark(mailbox, PAGE) * IN_MAILBOX |
 	       (vector[1] == ACTOR_MARK) * IN_VECTORS | (mxcsr == MARKED_MXCSR) * IN_CONTROLS |
-	       (integer == ACTOR_MARK) * IN_INTEGERS | !selector * IN_SEGMENTS;
+	       (integer == ACTOR_MARK) * IN_INTEGERS | (selector == code_selector) * IN_SEGMENTS;
 }
 
 static void fault(const struct order *order, char *output, size_t capacity)

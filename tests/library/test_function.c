@@ -90,7 +90,7 @@ static void leave_marks(uint64_t pages)
 	const uint64_t input[] = { ACT_MARK, pages, [1000] = ACTOR_MARK };
 
 	assert_done(vmm_function_call(function, input, sizeof(input), NULL, NULL, AMPLE_US, &error), error);
-	assert_int_equal(ask(ACT_SEARCH, AREA_BYTES), EVERYWHERE);
+	assert_int_equal(ask(ACT_SEARCH, AREA_BYTES), KEPT_BETWEEN_CALLS);
 }
 
 static void nothing_survives_a_reset(UNUSED void **state)

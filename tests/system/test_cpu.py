@@ -67,7 +67,7 @@ def test_linux_finds_an_msr_as_the_template_left_it(plain, modified):
         ({"cpuid_modifiers": [cpuid(0x1234, "eax", {0: 0})]}, "no CPUID leaf 0x1234"),
         ({"cpuid_modifiers": [cpuid(1, "ecx", {5: 1})]}, "lacks processor features: CPUID 0x1.0 ecx bit 5"),
         ({"msr_modifiers": [{"addr": "0x12345678", "bitmap": "0b1"}]}, "no MSR 0x12345678"),
-        ({"msr_modifiers": [{"addr": "0x277", "bitmap": "0b11111111"}]}, "for MSR 0x277"),
+        ({"msr_modifiers": [{"addr": "0xc0000080", "bitmap": "0b1" + "x" * 40}]}, "for MSR 0xc0000080"),
         ({"kvm_capabilities": ["9999"]}, "lacks capability 9999"),
     ],
 )

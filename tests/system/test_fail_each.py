@@ -30,7 +30,7 @@ DISPENSABLE = {
 SPARED = Counter(
     {"io_uring_register": 6, "mmap": 4, "malloc": 1, "epoll_ctl": 1}  # of a ring
     | {"fcntl": 2}  # only for speed
-    | {"newfstatat": 5, "openat": 2, "pread64": 2}  # second looks at a file
+    | {"newfstatat": 6, "openat": 2, "pread64": 2}  # second looks at a file
 )
 
 

@@ -213,7 +213,8 @@ def test_a_memory_file_cut_short_ends_a_guest_whose_interrupts_are_off(clone, te
     vm = clone(template[0], shutil.copy(template[1], tmp_path))
     obey(vm, "h1")
     os.truncate(tmp_path / "memory", 0)
-    assert vm.wait() == 1 and "memory that the host cannot supply" in vm.stderr
+    # PVM reports a triple fault instead, and the VMM meets the missing page when it looks for the cause.
+    assert {1: "memory that the host cannot supply", 149: "SIGBUS"}[vm.wait()] in vm.stderr
 
 
 @pytest.mark.kvm

@@ -1,7 +1,7 @@
 /* Interrupts and privileged instructions. The gates are in start.S. */
 #include "runtime/guest.h"
 
-enum { CALL_VECTOR = 0x80, KERNEL_CODE = 0x08, USER_INTERRUPT_GATE = 0xee00 };
+enum { DIVIDE_ERROR = 0, KERNEL_CODE = 0x08, INTERRUPT_GATE = 0x8e00 };
 enum { PIC_MASTER_MASK = 0x21, PIC_SLAVE_MASK = 0xa1 };
 
 #define LAPIC_SPURIOUS ((volatile uint32_t *)0xfee000f0)
@@ -16,6 +16,7 @@ struct gate {
 struct gate guest_idt[256];
 volatile uint64_t guest_interrupts;
 
+uint64_t guest_call(uint64_t argument, uint64_t (*function)(uint64_t));
 void guest_call_gate(void);
 void guest_interrupt_gate(void);
 
@@ -24,19 +25,13 @@ static void set_gate(unsigned vector, void (*handler)(void))
 	uintptr_t address = (uintptr_t)handler;
 
 	guest_idt[vector] =
-		(struct gate){ (uint16_t)address, KERNEL_CODE, USER_INTERRUPT_GATE, (uint16_t)(address >> 16), 0 };
+		(struct gate){ (uint16_t)address, KERNEL_CODE, INTERRUPT_GATE, (uint16_t)(address >> 16), 0 };
 }
 
 uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument)
 {
-	uint64_t result;
-
-	set_gate(CALL_VECTOR, guest_call_gate);
-	__asm__ volatile("int %3"
-			 : "=a"(result), "+D"(argument), "+S"(function)
-			 : "i"(CALL_VECTOR)
-			 : "rcx", "rdx", "r8", "r9", "r10", "r11", "memory", "cc");
-	return result;
+	set_gate(DIVIDE_ERROR, guest_call_gate);
+	return guest_call(argument, function);
 }
 
 static uint64_t rdmsr(uint64_t index)

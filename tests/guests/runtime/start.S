@@ -48,9 +48,19 @@ long_mode:
 	pushq $guest_enter
 	iretq
 
-/* int $0x80: calls %rsi with the argument %rdi in ring 0. */
+/* Calls %rsi with the argument %rdi in ring 0. It gets there by dividing by zero, since PVM has no INT. */
+	.globl guest_call
+guest_call:
+	xorl %ecx, %ecx
+knock:	divl %ecx
+back:	ret
+
 	.globl guest_call_gate
 guest_call_gate:
+	cmpq $knock, (%rsp)
+	je 1f
+	ud2
+1:	movq $back, (%rsp)
 	pushq %rax			/* aligns the stack */
 	call *%rsi
 	addq $8, %rsp
