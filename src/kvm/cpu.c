@@ -48,10 +48,13 @@ static int find_static_template(enum vmm_cpu_template which, const struct vmm_cp
 static int read_offer(const struct kvm *kvm, struct cpu_id *cpuid, struct vmm_error *error)
 {
 	uint32_t added = FEATURE_HYPERVISOR; /* without which Linux does not look for kvm-clock */
-	int result;
+	int result = 0;
 
 	*cpuid = (struct cpu_id){ .count = CPU_MAX_CPUID_ENTRIES };
-	result = kvm_ioctl(kvm->system, KVM_GET_SUPPORTED_CPUID, cpuid, error);
+	if (kvm->supported)
+		*cpuid = *kvm->supported;
+	else
+		result = kvm_ioctl(kvm->system, KVM_GET_SUPPORTED_CPUID, cpuid, error);
 	if (result < 0)
 		return result;
 	if (kvm_capability(kvm, KVM_CAP_TSC_DEADLINE_TIMER))

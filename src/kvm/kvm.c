@@ -6,8 +6,6 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#define KVM_PATH "/dev/kvm"
-
 /* Three pages in the hole that VT-x needs for real mode, on processors that cannot run it directly. */
 #define TSS_ADDRESS 0xfffbd000
 

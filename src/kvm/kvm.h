@@ -6,12 +6,18 @@
 #include "bus/irq.h"
 #include "memory/memory.h"
 
+#define KVM_PATH "/dev/kvm"
+
+struct cpu_id;
+
 struct kvm {
 	int system; /* /dev/kvm */
 	int vm;
 	size_t run_size;
 	size_t posted_page; /* where a vCPU's mapping has the queue of posted.h, or 0 */
 	int keeper;         /* see kvm_defer_teardown */
+
+	const struct cpu_id *supported; /* if its owner has asked already; see survey.h */
 };
 
 struct kvm_vcpu {

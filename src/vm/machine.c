@@ -178,6 +178,7 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 			(struct bus_range){ BOOT_TIMER_ADDRESS, 1, machine, boot_timer_read, boot_timer_write });
 	}
 	grow_descriptor_table(vm);
+	survey_begin(&machine->survey);
 
 	result = loop_init(&machine->loop, error);
 	machine->has_loop = !result;
@@ -245,7 +246,10 @@ int machine_connect(struct machine *machine, struct vmm_error *error)
 		result = kvm_create_irqchip(kvm, error);
 	if (!result)
 		result = connect_lines(machine, error);
-	return result < 0 ? result : vcpu_group_open(&machine->vcpus, kvm, error);
+	if (!result)
+		result = vcpu_group_open(&machine->vcpus, kvm, error);
+	kvm->supported = survey_end(&machine->survey);
+	return result;
 }
 
 int machine_launch(struct machine *machine, struct vmm_error *error)
@@ -313,6 +317,7 @@ void machine_destroy(struct vmm *vm)
 
 	if (!machine)
 		return;
+	survey_end(&machine->survey);
 	vcpu_group_destroy(&machine->vcpus, &machine->kvm);
 	if (vm->state == VMM_RUNNING)
 		loop_call(&machine->loop, quiesce_devices, machine);

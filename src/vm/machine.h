@@ -10,6 +10,7 @@
 #include "devices/i8042.h"
 #include "devices/serial.h"
 #include "kvm/state.h"
+#include "kvm/survey.h"
 #include "memory/userfault.h"
 #include "vm/snapshot_memory.h"
 #include "vm/vm.h"
@@ -33,6 +34,7 @@ struct machine {
 	struct bus ports;
 	struct bus mmio;
 	struct kvm kvm;
+	struct survey survey;
 	struct vcpu_group vcpus;
 	bool has_loop;
 	bool has_serial;

@@ -27,10 +27,11 @@ DISPENSABLE = {
 }
 
 # What it can do without in this many places. Any other call must fail the operation.
-SPARED = Counter(
-    {"io_uring_register": 6, "mmap": 4, "malloc": 1, "epoll_ctl": 1}  # of a ring
-    | {"fcntl": 2}  # only for speed
-    | {"newfstatat": 6, "openat": 2, "pread64": 2}  # second looks at a file
+SPARED = (
+    Counter(io_uring_register=6, mmap=4, malloc=1, epoll_ctl=1)  # of a ring
+    + Counter(malloc=2, mmap=1, mprotect=1, clone3=1)  # of the thread that asks for CPUID
+    + Counter(fcntl=2)  # only for speed
+    + Counter(newfstatat=6, openat=2, pread64=2)  # second looks at a file
 )
 
 
