@@ -57,6 +57,13 @@ int api_start(struct api *api, const struct vmm_load_request *snapshot, struct v
 	return result;
 }
 
+void api_resume_if_owed(struct api *api)
+{
+	if (api->resume_owed)
+		vmm_resume(api->vm, NULL); /* which fails only before a start */
+	api->resume_owed = false;
+}
+
 bool api_started(const struct api *api)
 {
 	return vmm_get_config(api->vm)->state != VMM_NOT_STARTED;

@@ -23,6 +23,7 @@ struct api {
 	struct mmds_server *metadata_server; /* for start_ended to set */
 	struct metrics metrics;
 	bool machine_set;
+	bool resume_owed;
 	struct socket_file vsock; /* for a signal handler, which cannot ask the library */
 };
 
@@ -36,6 +37,10 @@ int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error);
 
 /* Boots the VM, or restores it if snapshot is not NULL. */
 int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error);
+
+/* A restore that is to resume the VM leaves that to this call, which has to come before the VM is used again. A woken
+ * vCPU can take this thread's processor for milliseconds, so the reply is sent first. */
+void api_resume_if_owed(struct api *api);
 
 bool api_started(const struct api *api);
 

@@ -93,6 +93,7 @@ int config_run_file(struct api *api, const char *path, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	result = apply(api, document, error);
+	api_resume_if_owed(api);
 	if (!result && api_started(api))
 		return 0;
 	if (!result && !vmm_get_config(api->vm)->boot)
@@ -157,6 +158,7 @@ static int replace(struct api *api, json_t *document, struct vmm_error *error)
 	result = api_new_vm(api, &api->vm, error);
 	if (!result)
 		result = apply(api, document, error);
+	api_resume_if_owed(api);
 
 	if (!result) {
 		vmm_destroy(old);

@@ -205,6 +205,7 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 	struct vmm_error error;
 	int result = find_route(request, &route, id, &error);
 
+	api_resume_if_owed(api);
 	if (route) {
 		api->metrics.routes[route - routes].count++;
 		result = schema_name_field(run_route(route, request, &call, &error), &error);

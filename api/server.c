@@ -151,5 +151,6 @@ int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUN
 	if (!server->daemon)
 		return error_errno(error, "cannot start the API's server");
 	http_run(server->daemon, &server->clients);
+	api_resume_if_owed(server->api);
 	return 0;
 }

@@ -200,10 +200,11 @@ int load_snapshot(struct call *call, struct vmm_error *error)
 	request.working_set_path = body.working_set_path;
 	request.track_dirty_pages = body.track_dirty_pages || body.enable_diff_snapshots;
 	request.clock_realtime = body.clock_realtime;
-	request.resume_vm = body.resume_vm;
 	call->deprecated = body.mem_file_path || body.enable_diff_snapshots;
 	result = api_start(call->api, &request, error);
-	if (!result)
-		metrics_time(&call->api->metrics, LATENCY_LOAD_SNAPSHOT, began);
-	return result;
+	if (result < 0)
+		return result;
+	call->api->resume_owed = body.resume_vm;
+	metrics_time(&call->api->metrics, LATENCY_LOAD_SNAPSHOT, began);
+	return 0;
 }

@@ -5,6 +5,8 @@ import lzma
 import os
 import re
 import shutil
+import signal
+import socket
 import struct
 import subprocess
 from collections.abc import Iterator
@@ -206,6 +208,29 @@ def test_unsound_files_are_refused_and_the_process_goes_on(spawn, template, tmp_
     assert vm.api.get("/vm/config")["drives"] == []
     vm.api.restore(state, memory)
     obey(vm, "h1 g0")
+
+
+@pytest.mark.kvm
+def test_a_pause_right_behind_a_load_is_not_undone(spawn, template):
+    """The two requests wait on two connections, which the server takes in one turn and in either order."""
+    bodies = {"PUT /snapshot/load": load_request(*template), "PATCH /vm": {"state": "Paused"}}
+    pauses = 0
+    for order in (list(bodies), reversed(bodies)):
+        vm = spawn()
+        vm.api.get("/")
+        with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
+            clients = dict(zip(order, (first, second), strict=True))
+            vm.process.send_signal(signal.SIGSTOP)
+            for route, client in clients.items():
+                body = json.dumps(bodies[route], default=str)
+                client.connect(str(vm.api.path))
+                client.sendall(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            vm.process.send_signal(signal.SIGCONT)
+            done = {route: client.recv(4096).startswith(b"HTTP/1.1 204") for route, client in clients.items()}
+        assert done["PUT /snapshot/load"]
+        assert vm.api.get("/")["state"] == ("Paused" if done["PATCH /vm"] else "Running")
+        pauses += done["PATCH /vm"]
+    assert pauses
 
 
 @pytest.mark.kvm
