@@ -305,8 +305,8 @@ static void break_ring(const uint64_t *argument)
 		queue.desc[queue.desc[head].next].next = head;
 	if (argument[0] == INDEX_FAR_AHEAD)
 		queue.next_avail += 1000;
-	if (argument[0] == HEAD_TWICE)
-		virtqueue_offer(&queue, head);
+	if (argument[0] == HEAD_TWICE) /* in one batch, or the first could be complete by the time of the second */
+		queue.avail.ring[(queue.next_avail - 2) % queue.size] = head;
 	if (argument[0] == HEAD_OUT_OF_RANGE)
 		virtqueue_offer(&queue, VIRTQUEUE_MAX);
 	virtqueue_kick(&queue);
