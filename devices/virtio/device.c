@@ -32,8 +32,19 @@ static void publish(struct virtio_device *device)
 
 	for (uint32_t i = 0; i < device->queue_count; i++)
 		wanted |= virtq_publish(&device->queues[i]);
-	if (wanted)
+	/* A driver that has yet to ask for the last interrupt's cause will find these results too. */
+	if (wanted && (device->unread_causes & VIRTIO_MMIO_INT_VRING))
+		device->edge_withheld = true;
+	else if (wanted)
 		virtio_interrupt(device, VIRTIO_MMIO_INT_VRING);
+}
+
+/* Unless that interrupt came while its line was masked, and was lost. So none is withheld beyond the polling. */
+static void release_edge(struct virtio_device *device)
+{
+	if (device->edge_withheld && device->unread_causes)
+		irq_raise(device->irq);
+	device->edge_withheld = false;
 }
 
 static void set_kicks(struct virtio_device *device, bool wanted)
@@ -102,6 +113,7 @@ static void on_finish(struct loop_task *task)
 	if (!virtio_may_serve(device))
 		return;
 	if (!keeps_polling(device)) {
+		release_edge(device);
 		set_kicks(device, true);
 	} else {
 		if (device->asleep)

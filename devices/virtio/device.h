@@ -94,6 +94,7 @@ struct virtio_device {
 	uint64_t last_work;
 	bool worked;
 	bool asleep;
+	bool edge_withheld;
 	uint32_t in_flight;
 	bool resetting;
 	bool broken;

@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -295,14 +296,21 @@ static void a_new_image_is_announced(UNUSED void **state)
 	assert_int_equal(first_word(1), 2);
 }
 
+static eventfd_t take_edges(void)
+{
+	eventfd_t count = 0;
+
+	eventfd_read(driver->device->irq.fd, &count);
+	return count;
+}
+
 static void complete_a_read_with_an_interrupt(void)
 {
 	struct driver_queue *queue = driver->queues;
-	uint64_t interrupts;
 
 	vring_used_event(&queue->ring) = queue->next_used;
 	assert_int_equal(first_word(0), 1);
-	assert_int_equal(read(driver->device->irq.fd, &interrupts, sizeof(interrupts)), sizeof(interrupts));
+	assert_true(take_edges() > 0);
 }
 
 static void a_late_acknowledgement_loses_no_interrupt(UNUSED void **state)
@@ -316,6 +324,26 @@ static void a_late_acknowledgement_loses_no_interrupt(UNUSED void **state)
 	assert_int_equal(driver_read(driver, VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_VRING);
 	driver_write(driver, VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_VRING);
 	assert_int_equal(driver_read(driver, VIRTIO_MMIO_INTERRUPT_STATUS), 0);
+}
+
+static void an_unanswered_interrupt_is_repeated_only_when_polling_ends(UNUSED void **state)
+{
+	driver_activate(driver, 0);
+	driver->device->host.polling = true;
+	driver->device->poll_ns = UINT64_MAX;
+	virtio_schedule(driver->device);
+	loop_run_once(&driver->loop, 0);
+	take_edges();
+
+	for (int i = 1; i <= 3; i++) {
+		post(make_request(VIRTIO_BLK_T_GET_ID, 0, VIRTIO_BLK_ID_BYTES), UINT32_MAX);
+		loop_run_once(&driver->loop, 0);
+		assert_int_equal(driver->queues[0].ring.used->idx, i);
+	}
+	assert_int_equal(take_edges(), 1);
+	driver->device->poll_ns = 0;
+	driver_run(driver);
+	assert_int_equal(take_edges(), 1);
 }
 
 static void a_throttled_request_waits_until_the_limit_is_lifted(UNUSED void **state)
@@ -348,6 +376,8 @@ int main(void)
 						tear_down),
 		cmocka_unit_test_setup_teardown(a_new_image_is_announced, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_late_acknowledgement_loses_no_interrupt, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(an_unanswered_interrupt_is_repeated_only_when_polling_ends, set_up,
+						tear_down),
 		cmocka_unit_test_setup_teardown(a_throttled_request_waits_until_the_limit_is_lifted, set_up, tear_down),
 	};
 	int failures = 0;
