@@ -3,10 +3,12 @@
 start  what a jail adds to one start
 pool   a pool of cgroups against making one for each VM; it makes cgroups named vmm-bench-PID, and removes them
 
-The jailer's work ends where the VMM's begins, so a start is timed until the VMM waits on its API, and needs no KVM.
+`start` times a small guest until its first output. `pool`, and `start` where there is no /dev/kvm, stop the clock when
+the VMM waits on its API, since the jailer's work has ended by then.
 Cases take turns, and figures are medians. VMM_BINARY names another executable than build/vmm.
 """
 
+import json
 import os
 import shutil
 import signal
@@ -18,6 +20,8 @@ import time
 from pathlib import Path
 
 VMM = Path(os.environ.get("VMM_BINARY", Path(__file__).resolve().parents[2] / "build/vmm")).absolute()
+GUEST = Path(__file__).resolve().parents[2] / "build/tests/guests/probe.elf"
+BOOTS = sys.argv[1:2] == ["start"] and os.access("/dev/kvm", os.R_OK | os.W_OK)
 ROUNDS = int(sys.argv[2]) if len(sys.argv) > 2 else 5
 CROWD = 200
 CGROUPS = Path("/sys/fs/cgroup")
@@ -46,7 +50,14 @@ def command(base: Path, number: int, flags: list | None) -> list[str]:
         words = [VMM, "--api-sock", base / f"{number}.sock"]
     else:
         words = [VMM, "jail", "--id", number, "--uid", 61001, "--gid", 61001, "--chroot-base-dir", base, *flags, "--"]
-    return [str(word) for word in (*words, "--level", "Info")]
+    if not BOOTS:
+        return [str(word) for word in (*words, "--level", "Info")]
+    root = base / VMM.name / str(number) / "root"
+    root.mkdir(parents=True)
+    seen_as = root if flags is None else Path("/")
+    boot = {"kernel_image_path": str(seen_as / Path(shutil.copy(GUEST, root)).name), "boot_args": "mode=idle"}
+    (root / "vm.json").write_text(json.dumps({"boot-source": boot}))
+    return [str(word) for word in (*words, "--config-file", seen_as / "vm.json")]
 
 
 def remove_cgroups() -> None:
@@ -62,9 +73,11 @@ def start(count: int, flags: list | None) -> float:
     base = Path(tempfile.mkdtemp(prefix="vmm-bench-"))
     commands = [command(base, number, flags) for number in range(count)]
     reader, writer = os.pipe()
+    streams = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+    streams += [(os.POSIX_SPAWN_DUP2, writer, number) for number in (1, 2)]
     with open(reader) as log:
         began = time.perf_counter()
-        pids = [os.posix_spawn(VMM, words, {}, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 2)]) for words in commands]
+        pids = [os.posix_spawn(VMM, words, {}, file_actions=streams) for words in commands]
         os.close(writer)
         lines = [log.readline() for _ in range(count)]
         took = time.perf_counter() - began
@@ -81,7 +94,7 @@ def start(count: int, flags: list | None) -> float:
             os.waitpid(pid, 0)
     remove_cgroups()
     shutil.rmtree(base)
-    assert all("waiting for the API" in line for line in lines), set(lines)
+    assert all(("UP\n" if BOOTS else "waiting for the API") in line for line in lines), set(lines)
     time.sleep(0.02 + count * 0.002)  # the kernel frees namespaces and cgroups in the background
     return took * 1000
 
@@ -89,7 +102,7 @@ def start(count: int, flags: list | None) -> float:
 def compare(names: list[str], count: int, rounds: int) -> None:
     samples = [{name: start(count, CASES[name]) for name in names} for _ in range(rounds)]
     medians = {name: statistics.median(sample[name] for sample in samples) for name in names}
-    print(f"\n{count} at once, {rounds} rounds")
+    print(f"\n{count} at once, {rounds} rounds, until {'the guest prints' if BOOTS else 'the API is open'}")
     for name, median in medians.items():
         print(f"  {name:26}{median:9.2f} ms {median - medians[names[0]]:+9.2f}")
 

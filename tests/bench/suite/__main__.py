@@ -44,6 +44,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
         help="only the IO benchmarks, on this processor with a stand-in for KVM; a peer must be dynamically linked",
     )
     parser.add_argument("--guests", help=argparse.SUPPRESS)  # the kinds that this bed is to run
+    parser.add_argument("--count", action="store_true", help=argparse.SUPPRESS)  # only tells how many it would run
     parser.set_defaults(bed=os.environ.get("VMM_BED"), scratch=os.environ.get("VMM_SCRATCH"))
     options = parser.parse_args()
     options.scale = options.scale or (0.05 if options.bed == "emulated" else 1)
@@ -107,7 +108,9 @@ def print_row(figure: str, cells: list[str], advantage: str) -> None:
 
 def main() -> None:
     options, benchmarks = parse_arguments()
-    if not benchmarks:
+    if options.count:
+        print(len(benchmarks))
+    if options.count or not benchmarks:
         return
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if len(os.sched_getaffinity(0)) == 1:  # or a busy guest keeps the stopwatch waiting for the rest of its time slice
