@@ -28,6 +28,15 @@ def crc32c(data: bytes) -> int:
     return crc ^ 0xFFFFFFFF
 
 
+def records(body: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
+    """Each record's name and body."""
+    while body:
+        start = 1 + body[0] + 4
+        end = start + int.from_bytes(body[start - 4 : start], "little")
+        yield body[1 : start - 4], body[start:end]
+        body = body[end:]
+
+
 class StateFile:
     """A state file whose fields can be changed in place, and which is saved with a good checksum."""
 
@@ -35,18 +44,15 @@ class StateFile:
         self.bytes = bytearray(path.read_bytes())
         self.end = HEADER.size + HEADER.unpack_from(self.bytes)[3]
 
-    def field(self, path: str) -> memoryview:
-        """The body of the first record at a path such as "vcpu/state/regs"."""
-        body = memoryview(self.bytes)[HEADER.size : self.end]
+    def fields(self, path: str) -> list[memoryview]:
+        """The bodies of all records at a path such as "vcpu/state/regs"."""
+        bodies = [memoryview(self.bytes)[HEADER.size : self.end]]
         for wanted in path.encode().split(b"/"):
-            while True:
-                start = 1 + body[0] + 4
-                end = start + int.from_bytes(body[start - 4 : start], "little")
-                if body[1 : start - 4] == wanted:
-                    break
-                body = body[end:]
-            body = body[start:end]
-        return body
+            bodies = [inner for body in bodies for name, inner in records(body) if name == wanted]
+        return bodies
+
+    def field(self, path: str) -> memoryview:
+        return self.fields(path)[0]
 
     def save(self, path: Path) -> Path:
         self.bytes[12:16] = crc32c(self.bytes[16 : self.end]).to_bytes(4, "little")

@@ -392,7 +392,8 @@ def test_version_1_restores(spawn, network, tmp_path):
     here = spawn(pages_config())
     here.api.snapshot(tmp_path / "s", tmp_path / "m")
     file = StateFile(state)
-    file.field("vcpu/state/tsc_khz")[:] = StateFile(tmp_path / "s").field("vcpu/state/tsc_khz")
+    for rate in file.fields("vcpu/state/tsc_khz"):
+        rate[:] = StateFile(tmp_path / "s").field("vcpu/state/tsc_khz")
     make_tap()
     vm = spawn()
     (vm.dir / "pmem").write_bytes(bytes(2 * MIB))
