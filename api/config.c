@@ -158,7 +158,6 @@ static int replace(struct api *api, json_t *document, struct vmm_error *error)
 	result = api_new_vm(api, &api->vm, error);
 	if (!result)
 		result = apply(api, document, error);
-	api_resume_if_owed(api);
 
 	if (!result) {
 		vmm_destroy(old);

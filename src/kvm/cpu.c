@@ -50,11 +50,12 @@ static int read_offer(const struct kvm *kvm, struct cpu_id *cpuid, struct vmm_er
 	uint32_t added = FEATURE_HYPERVISOR; /* without which Linux does not look for kvm-clock */
 	int result = 0;
 
-	*cpuid = (struct cpu_id){ .count = CPU_MAX_CPUID_ENTRIES };
-	if (kvm->supported)
+	if (kvm->supported) {
 		*cpuid = *kvm->supported;
-	else
+	} else {
+		*cpuid = (struct cpu_id){ .count = CPU_MAX_CPUID_ENTRIES };
 		result = kvm_ioctl(kvm->system, KVM_GET_SUPPORTED_CPUID, cpuid, error);
+	}
 	if (result < 0)
 		return result;
 	if (kvm_capability(kvm, KVM_CAP_TSC_DEADLINE_TIMER))
