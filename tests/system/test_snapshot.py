@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 import signal
-import socket
 import struct
 import subprocess
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import VMM, Vmm, drive, make_tap, mounted, sh, small_config
+from harness import VMM, Api, Vmm, drive, make_tap, mounted, sh, small_config
 from snapshots import MARK_OFFSET, StateFile, assert_same_memory, data_bytes, fault_handler
 
 FIXTURE = Path(__file__).parent / "snapshot-v1"
@@ -213,23 +213,21 @@ def test_unsound_files_are_refused_and_the_process_goes_on(spawn, template, tmp_
 @pytest.mark.kvm
 def test_a_pause_right_behind_a_load_is_not_undone(spawn, template):
     """The two requests wait on two connections, which the server takes in one turn and in either order."""
-    bodies = {"PUT /snapshot/load": load_request(*template), "PATCH /vm": {"state": "Paused"}}
+    load, pause = ("PUT", "/snapshot/load", load_request(*template)), ("PATCH", "/vm", {"state": "Paused"})
     pauses = 0
-    for order in (list(bodies), reversed(bodies)):
+    for requests in ((load, pause), (pause, load)):
         vm = spawn()
         vm.api.get("/")
-        with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
-            clients = dict(zip(order, (first, second), strict=True))
+        with closing(Api(vm.api.path)) as first, closing(Api(vm.api.path)) as second:
             vm.process.send_signal(signal.SIGSTOP)
-            for route, client in clients.items():
-                body = json.dumps(bodies[route], default=str)
-                client.connect(str(vm.api.path))
-                client.sendall(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            first.send(*requests[0])
+            second.send(*requests[1])
             vm.process.send_signal(signal.SIGCONT)
-            done = {route: client.recv(4096).startswith(b"HTTP/1.1 204") for route, client in clients.items()}
-        assert done["PUT /snapshot/load"]
-        assert vm.api.get("/")["state"] == ("Paused" if done["PATCH /vm"] else "Running")
-        pauses += done["PATCH /vm"]
+            done = [client.receive()[0] == 204 for client in (first, second)]
+        paused = done[requests.index(pause)]
+        assert done[requests.index(load)]
+        assert vm.api.get("/")["state"] == ("Paused" if paused else "Running")
+        pauses += paused
     assert pauses
 
 
@@ -238,8 +236,10 @@ def test_a_memory_file_cut_short_ends_a_guest_whose_interrupts_are_off(clone, te
     vm = clone(template[0], shutil.copy(template[1], tmp_path))
     obey(vm, "h1")
     os.truncate(tmp_path / "memory", 0)
-    # PVM reports a triple fault instead, and the VMM meets the missing page when it looks for the cause.
-    assert {1: "memory that the host cannot supply", 149: "SIGBUS"}[vm.wait()] in vm.stderr
+    causes = {1: "memory that the host cannot supply"}
+    if Path("/sys/module/kvm_pvm").exists():  # It reports a triple fault, whose cause the VMM looks for in that memory.
+        causes[149] = "SIGBUS"
+    assert vm.wait() in causes and causes[vm.wait()] in vm.stderr
 
 
 @pytest.mark.kvm
