@@ -39,7 +39,7 @@ static void publish(struct virtio_device *device)
 		virtio_interrupt(device, VIRTIO_MMIO_INT_VRING);
 }
 
-/* Unless that interrupt came while its line was masked, and was lost. So none is withheld beyond the polling. */
+/* An edge that met a masked line is lost, so a withheld one is raised after all when the polling ends. */
 static void release_edge(struct virtio_device *device)
 {
 	if (device->edge_withheld && device->unread_causes)
