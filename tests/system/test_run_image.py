@@ -105,6 +105,23 @@ def test_layers_are_flattened_and_stay_inside(work, pack):
     assert os.listdir(work / "outside") == ["victim"]
 
 
+@pytest.mark.parametrize("marker", [".wh.victim", ".wh..wh..opq"])
+def test_a_folder_that_ends_in_a_newline_is_not_the_link_beside_it(work, marker):
+    sh("sh", "-c", "mkdir outside && touch outside/victim", cwd=work, **NOBODY)
+    lower = {"e": work / "outside", "e\n/victim": b""}
+    (work / "image.tar").write_bytes(tar(docker_save([tar(lower), tar({f"e\n/{marker}": b""})], b"{}")))
+    tree = convert(work, "image.tar")
+    assert (os.listdir(work / "outside"), os.listdir(tree / "e\n")) == (["victim"], [])
+
+
+def test_a_member_that_ends_in_a_newline_is_not_the_link_beside_it(work):
+    (work / "outside.tar").write_bytes(tar({"private": b""}))
+    members = docker_save([b""], b"{}") | {"0/layer.tar": Path("../e\n"), "e\n": tar({}), "e": work / "outside.tar"}
+    (work / "image.tar").write_bytes(tar(members))
+    subprocess.run(["./vmm-image", "image.tar", "root.img"], cwd=work, timeout=TIMEOUT, **NOBODY)
+    assert not (work / "root.img").exists() or b"private" not in (work / "root.img").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
