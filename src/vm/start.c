@@ -1,5 +1,6 @@
 /* Booting a kernel. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "boot/boot.h"
@@ -37,18 +38,43 @@ static int add_panic_arguments(struct machine *machine, struct cmdline *line, st
 	return result;
 }
 
+/* Linux obeys the last of each argument. Firecracker's clients say "ro" and count on the device's mode all the same, so
+ * only a user who names the root chooses its mode too. */
+static int add_root(struct cmdline *line, const char *kind, const char *name, bool read_only, struct vmm_error *error)
+{
+	const char *mode = read_only ? "ro" : "rw";
+
+	if (!cmdline_find(line, "root"))
+		return cmdline_add(line, error, "root=%s%s %s", kind, name, mode);
+	if (cmdline_find(line, "ro") || cmdline_find(line, "rw"))
+		return 0;
+	return cmdline_add(line, error, "%s", mode);
+}
+
+static int add_pmem_root(struct cmdline *line, uint32_t index, bool read_only, struct vmm_error *error)
+{
+	char number[12];
+	int result;
+
+	snprintf(number, sizeof(number), "%u", index);
+	result = add_root(line, "/dev/pmem", number, read_only, error);
+	if (result < 0 || cmdline_find(line, "rootwait"))
+		return result;
+	/* Linux finds persistent memory in the background. */
+	return cmdline_add(line, error, "rootwait=10");
+}
+
 static int add_root_arguments(const struct vmm_config *config, struct cmdline *line, struct vmm_error *error)
 {
 	const struct vmm_drive *drive = config->drives[0];
 
+	if (drive && drive->is_root_device && drive->partuuid)
+		return add_root(line, "PARTUUID=", drive->partuuid, drive->is_read_only, error);
 	if (drive && drive->is_root_device)
-		return cmdline_add(line, error, "root=%s%s %s", drive->partuuid ? "PARTUUID=" : "/dev/vda",
-				   drive->partuuid ? drive->partuuid : "", drive->is_read_only ? "ro" : "rw");
-	/* Linux finds persistent memory in the background. */
+		return add_root(line, "/dev/", "vda", drive->is_read_only, error);
 	for (uint32_t i = 0; config->pmems[i]; i++)
 		if (config->pmems[i]->root_device)
-			return cmdline_add(line, error, "root=/dev/pmem%u %s rootwait=10", i,
-					   config->pmems[i]->read_only ? "ro" : "rw");
+			return add_pmem_root(line, i, config->pmems[i]->read_only, error);
 	return 0;
 }
 
