@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/counters.h"
+#include "base/date.h"
 #include "base/fd.h"
 
 #define REPORT_WAIT_S 1
@@ -47,28 +48,13 @@ PRINTF(2, 3) static void line_add(struct line *line, const char *format, ...)
 	va_end(arguments);
 }
 
-/* In UTC. Even gmtime_r takes a lock and opens the time zone's file. */
 static void line_add_time(struct line *line)
 {
 	uint64_t now = clock_read(CLOCK_REALTIME);
-	uint64_t seconds = now / NS_PER_S;
-	uint32_t second = (uint32_t)(seconds % 86400);
-	uint32_t day = (uint32_t)(seconds / 86400);
-	uint32_t year = 1970;
-	uint32_t month = 0;
+	struct date date = date_of(now / NS_PER_S);
 
-	for (;;) {
-		static const uint8_t lengths[] = { 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 };
-		uint32_t length = lengths[month] + (month == 1 && __isleap(year) ? 1U : 0U);
-
-		if (day < length)
-			break;
-		day -= length;
-		month = (month + 1) % 12;
-		year += month == 0;
-	}
-	line_add(line, "%u-%02u-%02uT%02u:%02u:%02u.%09" PRIu64, year, month + 1, day + 1, second / 3600,
-		 second / 60 % 60, second % 60, now % NS_PER_S);
+	line_add(line, "%u-%02u-%02uT%02u:%02u:%02u.%09" PRIu64, date.year, date.month, date.day, date.hour,
+		 date.minute, date.second, now % NS_PER_S);
 }
 
 /* fd is -1 for stderr, whose flags are the caller's: it is asked for room instead of being made non-blocking. */

@@ -73,6 +73,8 @@ struct vmm_options {
 	void (*memory_lost)(void *context);
 	/* Where ephemeral drives are kept. NULL: beside their image, or else in /var/tmp. */
 	const char *scratch_dir;
+	/* A port or an address with no device reads as 0, as in Firecracker, and not as all ones, as on a PC. */
+	bool absent_reads_zero;
 };
 
 /* Makes a VM with one vCPU, 128 MiB and no devices. It needs no KVM until it starts. options may be NULL. */

@@ -25,6 +25,6 @@ bool bus_access(const struct bus *bus, uint64_t address, void *data, uint32_t si
 		return true;
 	}
 	if (!is_write)
-		memset(data, 0xff, size);
+		memset(data, bus->absent_reads_zero ? 0 : 0xff, size);
 	return false;
 }

@@ -18,10 +18,11 @@ struct bus_range {
 struct bus {
 	struct bus_range ranges[BUS_MAX_RANGES];
 	uint32_t count;
+	bool absent_reads_zero; /* and not all ones */
 };
 
 /* The address map is ours and never the guest's, so the ranges fit and do not overlap. */
 void bus_add(struct bus *bus, struct bus_range range);
 
-/* Carries out an access to or from data. Returns false if nothing is there; a read then gives all ones. */
+/* Carries out an access to or from data. Returns false if nothing is there. */
 bool bus_access(const struct bus *bus, uint64_t address, void *data, uint32_t size, bool is_write);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/api.h"
+#include "api/firecracker.h"
 #include "cli/doctor.h"
 #include "cli/jail.h"
 #include "cli/monitor.h"
@@ -23,12 +24,6 @@ static const struct command {
 	{ "snapshot", snapshot_main, "inspect or merge snapshot files" },
 	{ "doctor", doctor_main, "say what this host or a guest's kernel lacks" },
 };
-
-/* Firecracker's releases carry their version after the name. */
-static bool called(const char *name)
-{
-	return strncmp(program_invocation_short_name, name, strlen(name)) == 0;
-}
 
 static void print_help(void)
 {
@@ -54,13 +49,13 @@ static int monitor_main(int argc, char **argv)
 		logger_report("%s; see vmm --help", error.message);
 		return STATUS_BAD_FLAG;
 	}
-	if (argc == 1 && !called("firecracker"))
+	if (argc == 1 && !as_firecracker())
 		logger_report("no flags given, so the API is to be at %s; see vmm --help", flags.api_sock);
 
 	if (flags.help)
 		print_help();
 	else if (flags.version)
-		printf("%svmm %s\n", called("firecracker") ? "Firecracker v" API_LEVEL "\n" : "", vmm_version());
+		printf("%svmm %s\n", as_firecracker() ? "Firecracker v" API_LEVEL "\n" : "", vmm_version());
 	else if (flags.snapshot_version)
 		printf("v%d.0.0\n", VMM_SNAPSHOT_VERSION);
 	else if (flags.describe_snapshot)

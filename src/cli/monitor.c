@@ -8,6 +8,7 @@
 
 #include "api/config.h"
 #include "api/document.h"
+#include "api/firecracker.h"
 #include "api/server.h"
 #include "base/clock.h"
 #include "base/unix_socket.h"
@@ -148,6 +149,7 @@ static void open_api(const struct flags *flags)
 		.log = logger_write,
 		.thread_start = seccomp_thread_start,
 		.memory_lost = process_memory_lost,
+		.absent_reads_zero = as_firecracker(),
 	};
 	api.console_input = terminal_in_background() ? -1 : STDIN_FILENO;
 	api.console_output = STDOUT_FILENO;

@@ -12,6 +12,7 @@
 #define SERIAL_LINE 4
 #define I8042_PORT 0x60
 #define I8042_LINE 1
+#define CMOS_PORT 0x70
 
 #define FIRST_DEVICE_ADDRESS (BOOT_TIMER_ADDRESS + PAGE_BYTES)
 #define FIRST_DEVICE_LINE 5
@@ -171,6 +172,9 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 	machine->vcpus = (struct vcpu_group){
 		.ports = &machine->ports, .mmio = &machine->mmio, .entering = on_entering, .ended = machine_on_vcpu_end
 	};
+	machine->ports.absent_reads_zero = vm->options->absent_reads_zero;
+	machine->mmio.absent_reads_zero = vm->options->absent_reads_zero;
+	bus_add(&machine->ports, cmos_bus_range(&machine->cmos, CMOS_PORT));
 	if (vm->machine_config.boot_timer) {
 		machine->started_ns = clock_now();
 		machine->started_cpu_ns = clock_read(CLOCK_PROCESS_CPUTIME_ID);

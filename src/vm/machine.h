@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "devices/cmos.h"
 #include "devices/i8042.h"
 #include "devices/serial.h"
 #include "kvm/state.h"
@@ -31,6 +32,7 @@ struct machine {
 	struct serial serial;
 	int serial_file; /* opened from serial_out_path */
 	struct i8042 i8042;
+	struct cmos cmos;
 	struct bus ports;
 	struct bus mmio;
 	struct kvm kvm;

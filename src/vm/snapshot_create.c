@@ -81,6 +81,7 @@ static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *er
 		result = save_device(snapshot, &vm->devices[i], error);
 	serial_save(&machine->serial, writer);
 	state_save(writer, "i8042", &i8042_table, &machine->i8042);
+	state_save(writer, "cmos", &cmos_table, &machine->cmos);
 	if (!result)
 		result = kvm_state_save(&machine->kvm, &machine->vcpus, &machine->msrs, writer, error);
 	return !result && writer->failed ? error_no_memory(error) : result;

@@ -256,6 +256,8 @@ static int load_devices(const struct restore *restore, struct machine *machine, 
 
 	if (!result)
 		result = state_load(records, "i8042", &i8042_table, &machine->i8042, error);
+	if (!result && state_find(records, "cmos", 0, &(struct state_reader){ 0 })) /* release 1 had no clock */
+		result = state_load(records, "cmos", &cmos_table, &machine->cmos, error);
 	for (uint32_t i = 0, nth = 0; i < vm->device_count && !result; i++) {
 		const struct vm_device *device = &vm->devices[i];
 		struct state_reader section = { 0 };

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from harness import Linux, Vmm, private_network
+from harness import VMM, Linux, Vmm, private_network
 
 
 def closing_factory(kind: type[Vmm]) -> Iterator[Callable[..., Vmm]]:
@@ -24,6 +24,15 @@ def spawn() -> Iterator[Callable[..., Vmm]]:
 def boot_linux() -> Iterator[Callable[..., Linux]]:
     """Linux(...), ended after the test."""
     yield from closing_factory(Linux)
+
+
+@pytest.fixture
+def firecracker(tmp_path: Path) -> Path:
+    """The executable under Firecracker's name."""
+    link = tmp_path / "bin/firecracker"
+    link.parent.mkdir()
+    link.symlink_to(VMM)
+    return link
 
 
 @pytest.fixture
