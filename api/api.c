@@ -1,5 +1,7 @@
 #include "api/api.h"
 
+#include "api/routes.h"
+
 int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error)
 {
 	struct vmm_serial serial = {
@@ -29,6 +31,9 @@ int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error)
 {
 	api->metrics = (struct metrics){ .fd = -1 };
 	mmds_store_init(&api->metadata, metadata_limit);
+	api->route_counts = calloc(routes_count(), sizeof(*api->route_counts));
+	if (!api->route_counts)
+		return error_no_memory(error);
 	return api_new_vm(api, &api->vm, error);
 }
 
@@ -41,6 +46,8 @@ void api_close(struct api *api)
 	socket_file_note(&api->vsock, NULL);
 	mmds_store_destroy(&api->metadata);
 	metrics_close(&api->metrics);
+	free(api->route_counts);
+	api->route_counts = NULL;
 }
 
 int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error)

@@ -9,6 +9,11 @@
 #define API_LEVEL "1.17.0"
 #define API_DEFAULT_PAYLOAD_LIMIT 51200
 
+struct route_counts {
+	uint64_t requests;
+	uint64_t failures;
+};
+
 struct api {
 	/* Set before api_open. */
 	struct vmm_options options;
@@ -22,6 +27,7 @@ struct api {
 	struct mmds_store metadata;
 	struct mmds_server *metadata_server; /* for start_ended to set */
 	struct metrics metrics;
+	struct route_counts *route_counts; /* one for each route */
 	bool machine_set;
 	bool resume_owed;
 	struct socket_file vsock; /* for a signal handler, which cannot ask the library */

@@ -1,5 +1,5 @@
-/* The balloon's routes. */
-#include "api/handlers.h"
+/* The balloon's keys and routes. */
+#include "api/section.h"
 
 #define PAGES_PER_MIB (MIB / PAGE_BYTES)
 
@@ -8,7 +8,7 @@
 #define INTERVAL_FIELD(rule) FIELD(vmm_balloon, stats_polling_interval_s, .flags = (rule), .max = UINT16_MAX)
 /* clang-format on */
 
-const struct field balloon_fields[] = {
+static const struct field balloon_fields[] = {
 	AMOUNT_FIELD,
 	FIELD(vmm_balloon, deflate_on_oom, .flags = REQUIRED),
 	INTERVAL_FIELD(NOT_NULL),
@@ -32,7 +32,7 @@ static int current_balloon(const struct call *call, struct vmm_balloon *balloon,
 	return 0;
 }
 
-int get_balloon(struct call *call, struct vmm_error *error)
+static int get_balloon(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon balloon;
 	int result = current_balloon(call, &balloon, error);
@@ -40,7 +40,7 @@ int get_balloon(struct call *call, struct vmm_error *error)
 	return result < 0 ? result : call_reply(call, schema_encode(balloon_fields, &balloon), error);
 }
 
-int put_balloon(struct call *call, struct vmm_error *error)
+static int put_balloon(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon balloon = { .size = sizeof(balloon) };
 	int result = schema_decode(balloon_fields, call->body, &balloon, error);
@@ -58,21 +58,21 @@ static int change_balloon(struct call *call, const struct field *fields, struct 
 	return result < 0 ? result : vmm_set_balloon(call->api->vm, &balloon, error);
 }
 
-int patch_balloon(struct call *call, struct vmm_error *error)
+static int patch_balloon(struct call *call, struct vmm_error *error)
 {
 	static const struct field fields[] = { AMOUNT_FIELD, { 0 } };
 
 	return change_balloon(call, fields, error);
 }
 
-int patch_balloon_statistics(struct call *call, struct vmm_error *error)
+static int patch_balloon_statistics(struct call *call, struct vmm_error *error)
 {
 	static const struct field fields[] = { INTERVAL_FIELD(REQUIRED), { 0 } };
 
 	return change_balloon(call, fields, error);
 }
 
-int get_balloon_statistics(struct call *call, struct vmm_error *error)
+static int get_balloon_statistics(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon_status status = { .size = sizeof(status) };
 	int result = vmm_get_balloon_status(call->api->vm, &status, error);
@@ -92,7 +92,7 @@ int get_balloon_statistics(struct call *call, struct vmm_error *error)
 	return call_reply(call, reply, error);
 }
 
-int start_hinting(struct call *call, struct vmm_error *error)
+static int start_hinting(struct call *call, struct vmm_error *error)
 {
 	struct start {
 		bool acknowledge_on_stop;
@@ -109,12 +109,12 @@ int start_hinting(struct call *call, struct vmm_error *error)
 				error);
 }
 
-int stop_hinting(struct call *call, struct vmm_error *error)
+static int stop_hinting(struct call *call, struct vmm_error *error)
 {
 	return vmm_balloon_hint(call->api->vm, VMM_HINTING_STOP, error);
 }
 
-int get_hinting(struct call *call, struct vmm_error *error)
+static int get_hinting(struct call *call, struct vmm_error *error)
 {
 	struct vmm_balloon_status status = { .size = sizeof(status) };
 	int result = vmm_get_balloon_status(call->api->vm, &status, error);
@@ -130,3 +130,31 @@ int get_hinting(struct call *call, struct vmm_error *error)
 		json_pack("{so so}", "host_cmd", document_number(status.hinting_host_cmd), "guest_cmd", guest_cmd),
 		error);
 }
+
+static void summarize(const void *config, struct summary *summary)
+{
+	const struct vmm_balloon *balloon = config;
+
+	summary_set(summary, "balloon", "%u MiB", balloon->amount_mib);
+}
+
+static const struct route routes[] = {
+	{ GET, "/balloon", get_balloon, ANY_TIME, NO_BODY, "" },
+	{ PUT, "/balloon", put_balloon, BEFORE_START, SETTINGS, "" },
+	{ PATCH, "/balloon", patch_balloon, AFTER_START, SETTINGS, "" },
+	{ GET, "/balloon/statistics", get_balloon_statistics, AFTER_START, NO_BODY, "" },
+	{ PATCH, "/balloon/statistics", patch_balloon_statistics, AFTER_START, SETTINGS, "" },
+	{ PATCH, "/balloon/hinting/start", start_hinting, AFTER_START, MAYBE_SETTINGS, "" },
+	{ PATCH, "/balloon/hinting/stop", stop_hinting, AFTER_START, MAYBE_SETTINGS, "" },
+	{ GET, "/balloon/hinting/status", get_hinting, AFTER_START, NO_BODY, "" },
+	{ 0 },
+};
+
+const struct section balloon_section = {
+	.key = "balloon",
+	.put = put_balloon,
+	.routes = routes,
+	.fields = balloon_fields,
+	.summarize = summarize,
+	.view_offset = offsetof(struct vmm_config, balloon),
+};

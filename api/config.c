@@ -6,53 +6,14 @@
  */
 #include "api/config.h"
 
-#include "api/handlers.h"
 #include "api/logger.h"
+#include "api/section.h"
 #include "base/fd.h"
-#include "base/token_bucket.h"
-
-struct section {
-	const char *key;
-	handler_t *put;
-	bool is_list;
-};
-
-static handler_t put_cpu_or_path;
-
-/* In the order in which they are applied. */
-static const struct section sections[] = {
-	{ "logger", put_logger, false },
-	{ "metrics", put_metrics, false },
-	{ "machine-config", put_machine, false },
-	{ "cpu-config", put_cpu_or_path, false },
-	{ "boot-source", put_boot_source, false },
-	{ "serial", put_serial, false },
-	{ "drives", put_drive, true },
-	{ "network-interfaces", put_net, true },
-	{ "vsock", put_vsock, false },
-	{ "balloon", put_balloon, false },
-	{ "mmds-config", put_metadata_config, false },
-	{ "entropy", put_entropy, false },
-	{ "pmem", put_pmem, true },
-	{ "snapshot", load_snapshot, false },
-};
 
 struct walk {
 	struct api *api;
 	const struct section *section;
 };
-
-static int put_cpu_or_path(struct call *call, struct vmm_error *error)
-{
-	const char *path = json_string_value(call->body);
-	json_auto_t *template = NULL;
-	int result;
-
-	if (!path)
-		return put_cpu(call, error);
-	result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &template, error);
-	return result < 0 ? result : put_cpu(&(struct call){ .api = call->api, .body = template }, error);
-}
 
 static int put_section(void *context, json_t *body, struct vmm_error *error)
 {
@@ -63,24 +24,24 @@ static int put_section(void *context, json_t *body, struct vmm_error *error)
 
 static int apply(struct api *api, json_t *document, struct vmm_error *error)
 {
-	struct field fields[ARRAY_SIZE(sections) + 2] = {
-		[ARRAY_SIZE(sections)] = { "memory-hotplug", .type = FIELD_UNSUPPORTED, .reason = NO_MEMORY_HOTPLUG },
+	struct field fields[SECTION_COUNT + 2] = {
+		[SECTION_COUNT] = { "memory-hotplug", .type = FIELD_UNSUPPORTED, .reason = NO_MEMORY_HOTPLUG },
 		{ .flags = OTHERS_IGNORED },
 	};
-	json_t *bodies[ARRAY_SIZE(sections)] = { 0 };
+	json_t *bodies[SECTION_COUNT] = { 0 };
 	int result;
 
-	for (size_t i = 0; i < ARRAY_SIZE(sections); i++)
-		fields[i] = (struct field){ sections[i].key, .offset = (uint16_t)(i * sizeof(json_t *)), FIELD_JSON };
+	for (size_t i = 0; i < SECTION_COUNT; i++)
+		fields[i] = (struct field){ sections[i]->key, .offset = (uint16_t)(i * sizeof(json_t *)), FIELD_JSON };
 	result = schema_decode(fields, document, bodies, error);
 
-	for (size_t i = 0; i < ARRAY_SIZE(sections) && !result; i++) {
-		struct walk walk = { api, &sections[i] };
+	for (size_t i = 0; i < SECTION_COUNT && !result; i++) {
+		struct walk walk = { api, sections[i] };
 
-		if (sections[i].is_list)
-			result = schema_each(sections[i].key, bodies[i], put_section, &walk, error);
+		if (sections[i]->is_list)
+			result = schema_each(sections[i]->key, bodies[i], put_section, &walk, error);
 		else if (bodies[i])
-			result = schema_within(sections[i].key, put_section(&walk, bodies[i], error), error);
+			result = schema_within(sections[i]->key, put_section(&walk, bodies[i], error), error);
 	}
 	return result;
 }
@@ -103,38 +64,33 @@ int config_run_file(struct api *api, const char *path, struct vmm_error *error)
 	return schema_name_field(api_start(api, NULL, error), error);
 }
 
+/* Returns NULL to leave the key out. */
+static json_t *encode_section(const struct section *section, const struct vmm_config *config)
+{
+	const void *item = section_item(section, config, 0);
+	json_t *list;
+
+	if (!item && section->shown_only_if_set)
+		return NULL;
+	if (!section->is_list)
+		return section->encode ? section->encode(item) : schema_encode(section->fields, item);
+	list = json_array();
+	for (size_t i = 1; item; item = section_item(section, config, i++))
+		json_array_append_new(list, schema_encode(section->fields, item));
+	return list;
+}
+
 json_t *config_encode(const struct vmm_config *config)
 {
-	static const struct vmm_boot no_boot = { .kernel_image_path = "" };
-	const struct vmm_serial *serial = config->serial;
-	json_t *drives = json_array();
-	json_t *nets = json_array();
-	json_t *pmems = json_array();
 	json_t *object = json_object();
 
-	for (const struct vmm_drive *const *drive = config->drives; *drive; drive++)
-		json_array_append_new(drives, schema_encode(drive_fields, *drive));
-	for (const struct vmm_net *const *net = config->nets; *net; net++)
-		json_array_append_new(nets, schema_encode(net_fields, *net));
-	for (const struct vmm_pmem *const *pmem = config->pmems; *pmem; pmem++)
-		json_array_append_new(pmems, schema_encode(pmem_fields, *pmem));
+	for (size_t i = 0; i < SECTION_COUNT; i++) {
+		json_t *value = encode_section(sections[i], config);
 
-	json_object_set_new(object, "boot-source", schema_encode(boot_fields, config->boot ? config->boot : &no_boot));
-	json_object_set_new(object, "machine-config", schema_encode(machine_fields, config->machine));
-	json_object_set_new(object, "drives", drives);
-	json_object_set_new(object, "network-interfaces", nets);
-	json_object_set_new(object, "pmem", pmems);
-	json_object_set_new(object, "vsock", schema_encode(vsock_fields, config->vsock));
-	json_object_set_new(object, "entropy", schema_encode(entropy_fields, config->entropy));
-	json_object_set_new(object, "balloon", schema_encode(balloon_fields, config->balloon));
-	json_object_set_new(object, "mmds-config", metadata_config_encode(config->mmds));
-	if (serial && (serial->serial_out_path || token_bucket_enabled(&serial->rate_limiter)))
-		json_object_set_new(object, "serial", schema_encode(serial_fields, serial));
-	/* Firecracker's reply has these, and they are null there too. */
-	json_object_set_new(object, "cpu-config", json_null());
-	json_object_set_new(object, "logger", json_null());
-	json_object_set_new(object, "metrics", json_null());
-	json_object_set_new(object, "memory-hotplug", json_null());
+		if (value)
+			json_object_set_new(object, sections[i]->key, value);
+	}
+	json_object_set_new(object, "memory-hotplug", json_null()); /* as in Firecracker's reply */
 	return object;
 }
 

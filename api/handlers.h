@@ -26,15 +26,6 @@ handler_t put_boot_source, get_machine, put_machine, patch_machine, put_serial, 
 /* cpu.c */
 handler_t put_cpu;
 
-/* devices.c */
-extern const struct field drive_fields[], net_fields[], pmem_fields[], vsock_fields[], entropy_fields[];
-handler_t put_drive, patch_drive, put_net, patch_net, put_pmem, patch_pmem, put_vsock, put_entropy, patch_entropy;
-
-/* balloon.c */
-extern const struct field balloon_fields[];
-handler_t get_balloon, put_balloon, patch_balloon, get_balloon_statistics, patch_balloon_statistics;
-handler_t start_hinting, stop_hinting, get_hinting;
-
 /* metadata.c */
 handler_t get_metadata, put_metadata, patch_metadata, put_metadata_config;
 json_t *metadata_config_encode(const struct vmm_mmds *mmds);

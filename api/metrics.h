@@ -5,8 +5,6 @@
 
 #include "base/error.h"
 
-#define METRICS_MAX_ROUTES 48
-
 struct api;
 
 enum latency {
@@ -30,10 +28,6 @@ struct metrics {
 	uint64_t startup_us;
 	uint64_t startup_cpu_us;
 	uint64_t latencies_us[LATENCY_COUNT];
-	struct {
-		uint64_t count;
-		uint64_t fails;
-	} routes[METRICS_MAX_ROUTES];
 };
 
 /* The members are the keys of PUT /metrics. */

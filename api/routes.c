@@ -3,26 +3,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "api/handlers.h"
 #include "api/logger.h"
+#include "api/section.h"
 
 #define MAX_ID_BYTES 128
 
-enum method { GET, PUT, PATCH, DELETE };
-enum phase { ANY_TIME, BEFORE_START, AFTER_START };
-enum body { NO_BODY, SETTINGS, MAYBE_SETTINGS, DATA };
+static handler_t refuse_hotplug;
 
-struct route {
-	uint8_t method;
-	char path[31]; /* "{key}" at its end is an id, which the body repeats under that key */
-	handler_t *handle;
-	uint8_t phase;
-	uint8_t body;
-	char metric[14]; /* counts it as <method>_api_requests.<metric>_count and _fails */
-};
-
-static handler_t refuse_hotplug, refuse_unplug;
-
+/* A device's routes are in its section. */
 static const struct route routes[] = {
 	{ GET, "/", get_instance, ANY_TIME, NO_BODY, "instance_info" },
 	{ GET, "/version", get_version, ANY_TIME, NO_BODY, "vmm_version" },
@@ -37,23 +25,6 @@ static const struct route routes[] = {
 	{ PUT, "/cpu-config", put_cpu, BEFORE_START, SETTINGS, "cpu_cfg" },
 	{ PUT, "/serial", put_serial, BEFORE_START, SETTINGS, "serial" },
 	{ PATCH, "/serial", patch_serial, AFTER_START, SETTINGS, "serial" },
-	{ PUT, "/drives/{drive_id}", put_drive, BEFORE_START, SETTINGS, "drive" },
-	{ PATCH, "/drives/{drive_id}", patch_drive, AFTER_START, SETTINGS, "drive" },
-	{ PUT, "/network-interfaces/{iface_id}", put_net, BEFORE_START, SETTINGS, "network" },
-	{ PATCH, "/network-interfaces/{iface_id}", patch_net, AFTER_START, SETTINGS, "network" },
-	{ PUT, "/pmem/{id}", put_pmem, BEFORE_START, SETTINGS, "pmem" },
-	{ PATCH, "/pmem/{id}", patch_pmem, AFTER_START, SETTINGS, "pmem" },
-	{ PUT, "/vsock", put_vsock, BEFORE_START, SETTINGS, "vsock" },
-	{ PUT, "/entropy", put_entropy, BEFORE_START, SETTINGS, "" },
-	{ PATCH, "/entropy", patch_entropy, AFTER_START, SETTINGS, "" },
-	{ GET, "/balloon", get_balloon, ANY_TIME, NO_BODY, "" },
-	{ PUT, "/balloon", put_balloon, BEFORE_START, SETTINGS, "" },
-	{ PATCH, "/balloon", patch_balloon, AFTER_START, SETTINGS, "" },
-	{ GET, "/balloon/statistics", get_balloon_statistics, AFTER_START, NO_BODY, "" },
-	{ PATCH, "/balloon/statistics", patch_balloon_statistics, AFTER_START, SETTINGS, "" },
-	{ PATCH, "/balloon/hinting/start", start_hinting, AFTER_START, MAYBE_SETTINGS, "" },
-	{ PATCH, "/balloon/hinting/stop", stop_hinting, AFTER_START, MAYBE_SETTINGS, "" },
-	{ GET, "/balloon/hinting/status", get_hinting, AFTER_START, NO_BODY, "" },
 	{ GET, "/mmds", get_metadata, ANY_TIME, NO_BODY, "mmds" },
 	{ PUT, "/mmds", put_metadata, ANY_TIME, DATA, "mmds" },
 	{ PATCH, "/mmds", patch_metadata, ANY_TIME, DATA, "mmds" },
@@ -67,11 +38,7 @@ static const struct route routes[] = {
 	{ GET, "/hotplug/memory", refuse_hotplug, ANY_TIME, NO_BODY, "" },
 	{ PUT, "/hotplug/memory", refuse_hotplug, ANY_TIME, SETTINGS, "" },
 	{ PATCH, "/hotplug/memory", refuse_hotplug, ANY_TIME, SETTINGS, "" },
-	{ DELETE, "/drives/{drive_id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
-	{ DELETE, "/network-interfaces/{iface_id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
-	{ DELETE, "/pmem/{id}", refuse_unplug, ANY_TIME, NO_BODY, "" },
 };
-_Static_assert(ARRAY_SIZE(routes) <= METRICS_MAX_ROUTES, "each route has its counters");
 
 static const struct {
 	char name[8];
@@ -88,9 +55,26 @@ static int refuse_hotplug(UNUSED struct call *call, struct vmm_error *error)
 	return error_set(error, ENOTSUP, NO_MEMORY_HOTPLUG);
 }
 
-static int refuse_unplug(UNUSED struct call *call, struct vmm_error *error)
+/* Numbers all routes: the ones above, then each section's. Returns NULL after the last. */
+static const struct route *route_at(size_t index)
 {
-	return error_set(error, ENOTSUP, "removing a device needs PCI hot-plug, which is not supported");
+	if (index < ARRAY_SIZE(routes))
+		return &routes[index];
+	index -= ARRAY_SIZE(routes);
+	for (size_t i = 0; i < SECTION_COUNT; i++)
+		for (const struct route *route = sections[i]->routes; route && route->handle; route++)
+			if (!index--)
+				return route;
+	return NULL;
+}
+
+size_t routes_count(void)
+{
+	size_t count = 0;
+
+	while (route_at(count))
+		count++;
+	return count;
 }
 
 /* Compares segment by segment, so that extra slashes do not matter. */
@@ -115,20 +99,19 @@ static bool path_matches(const char *pattern, const char *path, char id[MAX_ID_B
 	}
 }
 
-static int find_route(const struct api_request *request, const struct route **found, char id[MAX_ID_BYTES],
-		      struct vmm_error *error)
+/* Returns the route's number. */
+static int find_route(const struct api_request *request, char id[MAX_ID_BYTES], struct vmm_error *error)
 {
+	const struct route *route;
 	char others[32] = "";
 
-	for (const struct route *route = routes; route < routes + ARRAY_SIZE(routes); route++) {
+	for (int i = 0; (route = route_at((size_t)i)); i++) {
 		size_t used = strlen(others);
 
 		if (!path_matches(route->path, request->path, id))
 			continue;
-		if (strcmp(methods[route->method].name, request->method) == 0) {
-			*found = route;
-			return 0;
-		}
+		if (strcmp(methods[route->method].name, request->method) == 0)
+			return i;
 		if (route->handle != refuse_unplug)
 			snprintf(others + used, sizeof(others) - used, "%s%s", used ? ", " : "",
 				 methods[route->method].name);
@@ -201,15 +184,16 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 	char id[MAX_ID_BYTES] = "";
 	struct call call = { .api = api, .id = id };
 	struct api_reply reply = { .status = 204 };
-	const struct route *route = NULL;
 	struct vmm_error error;
-	int result = find_route(request, &route, id, &error);
+	int result = find_route(request, id, &error);
 
 	api_resume_if_owed(api);
-	if (route) {
-		api->metrics.routes[route - routes].count++;
-		result = schema_name_field(run_route(route, request, &call, &error), &error);
-		api->metrics.routes[route - routes].fails += result < 0;
+	if (result >= 0) {
+		struct route_counts *counts = &api->route_counts[result];
+
+		counts->requests++;
+		result = schema_name_field(run_route(route_at((size_t)result), request, &call, &error), &error);
+		counts->failures += result < 0;
 	}
 	if (result < 0)
 		reply = routes_refuse(call.too_large ? 413 : 400, error.message);
@@ -229,17 +213,19 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 void routes_read_counters(const struct api *api, void (*visit)(void *context, const struct vmm_counter *counter),
 			  void *context)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(routes); i++) {
-		char name[32];
-		struct vmm_counter counter = { .group = methods[routes[i].method].group, .name = name };
+	const struct route *route;
 
-		if (!*routes[i].metric)
+	for (size_t i = 0; (route = route_at(i)); i++) {
+		char name[32];
+		struct vmm_counter counter = { .group = methods[route->method].group, .name = name };
+
+		if (!*route->metric)
 			continue;
-		snprintf(name, sizeof(name), "%s_count", routes[i].metric);
-		counter.value = api->metrics.routes[i].count;
+		snprintf(name, sizeof(name), "%s_count", route->metric);
+		counter.value = api->route_counts[i].requests;
 		visit(context, &counter);
-		snprintf(name, sizeof(name), "%s_fails", routes[i].metric);
-		counter.value = api->metrics.routes[i].fails;
+		snprintf(name, sizeof(name), "%s_fails", route->metric);
+		counter.value = api->route_counts[i].failures;
 		visit(context, &counter);
 	}
 }

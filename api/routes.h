@@ -22,6 +22,8 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 /* The reply that refuses a request. */
 struct api_reply routes_refuse(unsigned int status, const char *message);
 
+size_t routes_count(void);
+
 /* Visits the counts of requests and of failures. A name may come more than once, and then adds up. */
 void routes_read_counters(const struct api *api, void (*visit)(void *context, const struct vmm_counter *counter),
 			  void *context);

@@ -55,3 +55,6 @@ void net_backend_destroy(struct net_backend *backend);
 
 /* For the two adopters: a duplicate of fd, after which both are non-blocking. */
 int net_backend_adopt(int fd, struct vmm_error *error);
+
+/* Refuses a name that no tap can have. */
+int net_tap_check_name(const char *name, struct vmm_error *error);

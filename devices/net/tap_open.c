@@ -37,12 +37,9 @@ static int tap_refused(const char *name, int code, struct vmm_error *error)
 	}
 }
 
-int net_tap_open(const char *name, struct vmm_error *error)
+int net_tap_check_name(const char *name, struct vmm_error *error)
 {
-	struct ifreq request = { .ifr_flags = TAP_FLAGS };
 	size_t length = strlen(name);
-	AUTO_CLOSE int fd = -1;
-	int result;
 
 	/* For an empty name or one with %d the kernel would pick another, which nobody could then find. */
 	if (!length || length >= IFNAMSIZ || strpbrk(name, "/:% \t\n\v\f\r") || !strcmp(name, ".") ||
@@ -50,7 +47,18 @@ int net_tap_open(const char *name, struct vmm_error *error)
 		return error_set(error, EINVAL,
 				 "\"%s\" cannot name a tap: use 1 to %d bytes without spaces, /, : or %%", name,
 				 IFNAMSIZ - 1);
-	memcpy(request.ifr_name, name, length);
+	return 0;
+}
+
+int net_tap_open(const char *name, struct vmm_error *error)
+{
+	struct ifreq request = { .ifr_flags = TAP_FLAGS };
+	AUTO_CLOSE int fd = -1;
+	int result = net_tap_check_name(name, error);
+
+	if (result < 0)
+		return result;
+	memcpy(request.ifr_name, name, strlen(name));
 	fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
 	if (fd < 0)
 		return error_errno(error, "cannot open /dev/net/tun for the tap \"%s\"", name);

@@ -36,7 +36,8 @@ static int check_amount(const struct vmm *vm, const struct vmm_balloon *config, 
 	return 0;
 }
 
-static int open_balloon(struct vmm *vm, struct vm_device *device, UNUSED struct vm_device *old, struct vmm_error *error)
+static int check_balloon(struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
+			 struct vmm_error *error)
 {
 	return check_amount(vm, device->config, error);
 }
@@ -62,7 +63,8 @@ const struct device_kind balloon_kind = {
 	.name = "balloon",
 	.config_size = sizeof(struct vmm_balloon),
 	.config_table = &config_table,
-	.open = open_balloon,
+	.view_offset = offsetof(struct vmm_config, balloon),
+	.check = check_balloon,
 	.attach = attach_balloon,
 };
 

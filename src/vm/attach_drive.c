@@ -120,6 +120,12 @@ static int check_config(const struct vmm_drive *config, struct vmm_error *error)
 	return 0;
 }
 
+static int check_drive(UNUSED struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
+		       struct vmm_error *error)
+{
+	return check_config(device->config, error);
+}
+
 static void fall_back(struct vmm *vm, struct vmm_drive *config, const char *cause)
 {
 	log_warn(&vm->log, "drive %s: io_uring is not available (%s); using the synchronous engine", config->drive_id,
@@ -131,10 +137,8 @@ static int open_drive(struct vmm *vm, struct vm_device *device, UNUSED struct vm
 {
 	struct vmm_drive *config = device->config;
 	struct image *image = device->host;
-	int result = check_config(config, error);
+	int result = image ? 0 : image_open(vm, config, &image, error);
 
-	if (!result && !image)
-		result = image_open(vm, config, &image, error);
 	if (result < 0)
 		return result;
 	device->host = image;
@@ -213,6 +217,10 @@ const struct device_kind drive_kind = {
 	.id_offset = offsetof(struct vmm_drive, drive_id),
 	.config_size = sizeof(struct vmm_drive),
 	.config_table = &config_table,
+	.view_offset = offsetof(struct vmm_config, drives),
+	.limits = BIT(VMM_LIMIT_DRIVE),
+	.root_comes_first = true,
+	.check = check_drive,
 	.open = open_drive,
 	.close = close_drive,
 	.attach = attach_drive,

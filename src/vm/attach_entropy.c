@@ -25,6 +25,8 @@ const struct device_kind entropy_kind = {
 	.name = "entropy",
 	.config_size = sizeof(struct vmm_entropy),
 	.config_table = &config_table,
+	.view_offset = offsetof(struct vmm_config, entropy),
+	.limits = BIT(VMM_LIMIT_ENTROPY),
 	.attach = attach_entropy,
 	.throttle = find_throttle,
 };

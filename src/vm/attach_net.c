@@ -58,18 +58,54 @@ static int check_mac(struct vmm *vm, struct vmm_net *config, struct vmm_error *e
 	return 0;
 }
 
-/* Returns the descriptor. */
-static int open_backend(const struct vmm_net *config, const struct vmm_net *old, struct vmm_error *error)
+static bool uses_tap(const struct vm_device *device, const char *name)
 {
-	if (config->backend == VMM_NET_TAP) {
-		if (!config->host_dev_name)
-			return error_field(error, "host_dev_name", EINVAL, "the tap's name is missing");
-		if (old && old->backend == VMM_NET_TAP && !strcmp(old->host_dev_name, config->host_dev_name))
-			return fd_duplicate(old->fd, error);
-		return error_blame(error, net_tap_open(config->host_dev_name, error), "host_dev_name");
-	}
-	if (config->backend != VMM_NET_TAP_FD && config->backend != VMM_NET_STREAM)
+	const struct vmm_net *config = device->config;
+
+	return device->kind == &net_kind && config->backend == VMM_NET_TAP && !strcmp(config->host_dev_name, name);
+}
+
+static int check_tap(const struct vmm *vm, const char *name, const struct vm_device *old, struct vmm_error *error)
+{
+	if (!name)
+		return error_set(error, EINVAL, "the tap's name is missing");
+	for (const struct vm_device *other = vm->devices; other < vm->devices + vm->device_count; other++)
+		if (other != old && uses_tap(other, name))
+			return error_set(error, EBUSY,
+					 "the tap \"%s\" is in use by the interface %s; give each its own", name,
+					 other->id);
+	return net_tap_check_name(name, error);
+}
+
+static int net_check(struct vmm *vm, struct vm_device *device, const struct vm_device *old, struct vmm_error *error)
+{
+	struct vmm_net *config = device->config;
+	int result;
+
+	if (config->mtu && (config->mtu < ETH_MIN_MTU || config->mtu > ETH_MAX_MTU))
+		return error_field(error, "mtu", EINVAL, "the MTU must be from %d to %u, not %u", ETH_MIN_MTU,
+				   ETH_MAX_MTU, config->mtu);
+	if ((uint32_t)config->backend > VMM_NET_STREAM)
 		return error_field(error, "backend", EINVAL, "%u is not a network backend", config->backend);
+	if (config->filter && config->backend != VMM_NET_STREAM)
+		return error_field(error, "filter", EINVAL, "only a stream backend can filter frames");
+	result = config->guest_mac ? check_mac(vm, config, error) : 0;
+	if (result < 0 || config->backend != VMM_NET_TAP)
+		return result;
+	return error_blame(error, check_tap(vm, config->host_dev_name, old, error), "host_dev_name");
+}
+
+/* Returns the descriptor. */
+static int open_tap(const char *name, const struct vm_device *old, struct vmm_error *error)
+{
+	if (old && uses_tap(old, name))
+		return fd_duplicate(((const struct vmm_net *)old->config)->fd, error);
+	return error_blame(error, net_tap_open(name, error), "host_dev_name");
+}
+
+/* Returns our own descriptor. */
+static int adopt_descriptor(const struct vmm_net *config, struct vmm_error *error)
+{
 	if (config->fd < 0)
 		return error_field(error, "fd", EBADF,
 				   "interface %s needs a descriptor; to restore it, name it in network_overrides",
@@ -79,23 +115,15 @@ static int open_backend(const struct vmm_net *config, const struct vmm_net *old,
 	return error_blame(error, net_tap_adopt(config->fd, error), "fd");
 }
 
-static int net_open(struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+static int net_open(UNUSED struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
 {
 	struct vmm_net *config = device->config;
-	int result;
+	int fd = config->backend == VMM_NET_TAP ? open_tap(config->host_dev_name, old, error)
+						: adopt_descriptor(config, error);
 
-	if (config->mtu && (config->mtu < ETH_MIN_MTU || config->mtu > ETH_MAX_MTU))
-		return error_field(error, "mtu", EINVAL, "the MTU must be from %d to %u, not %u", ETH_MIN_MTU,
-				   ETH_MAX_MTU, config->mtu);
-	if (config->filter && config->backend != VMM_NET_STREAM)
-		return error_field(error, "filter", EINVAL, "only a stream backend can filter frames");
-	result = config->guest_mac ? check_mac(vm, config, error) : 0;
-	if (result < 0)
-		return result;
-	result = open_backend(config, old ? old->config : NULL, error);
-	if (result < 0)
-		return result;
-	config->fd = result;
+	if (fd < 0)
+		return fd;
+	config->fd = fd;
 	return 0;
 }
 
@@ -163,6 +191,9 @@ const struct device_kind net_kind = {
 	.id_offset = offsetof(struct vmm_net, iface_id),
 	.config_size = sizeof(struct vmm_net),
 	.config_table = &net_config_table,
+	.view_offset = offsetof(struct vmm_config, nets),
+	.limits = BIT(VMM_LIMIT_NET_RX) | BIT(VMM_LIMIT_NET_TX),
+	.check = net_check,
 	.open = net_open,
 	.close = net_close,
 	.attach = net_attach,

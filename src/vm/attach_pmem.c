@@ -9,15 +9,21 @@ struct image {
 	int lock;
 };
 
-static int open_pmem(UNUSED struct vmm *vm, struct vm_device *device, UNUSED struct vm_device *old,
-		     struct vmm_error *error)
+static int check_pmem(UNUSED struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
+		      struct vmm_error *error)
 {
 	const struct vmm_pmem *config = device->config;
-	struct image *image;
 
 	if (!config->path_on_host || !*config->path_on_host)
 		return error_field(error, "path_on_host", EINVAL, "a pmem device needs the path of its image");
-	image = malloc(sizeof(*image));
+	return 0;
+}
+
+static int open_pmem(UNUSED struct vmm *vm, struct vm_device *device, UNUSED struct vm_device *old,
+		     struct vmm_error *error)
+{
+	struct image *image = malloc(sizeof(*image));
+
 	if (!image)
 		return error_no_memory(error);
 	*image = (struct image){ .fd = -1, .lock = -1 };
@@ -106,6 +112,9 @@ const struct device_kind pmem_kind = {
 	.id_offset = offsetof(struct vmm_pmem, id),
 	.config_size = sizeof(struct vmm_pmem),
 	.config_table = &config_table,
+	.view_offset = offsetof(struct vmm_config, pmems),
+	.limits = BIT(VMM_LIMIT_PMEM),
+	.check = check_pmem,
 	.open = open_pmem,
 	.close = close_pmem,
 	.attach = attach_pmem,

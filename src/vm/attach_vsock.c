@@ -14,6 +14,7 @@
 
 struct listener {
 	int fd;
+	uint32_t holders; /* a device, and the one that is to replace it */
 	struct socket_file file;
 };
 
@@ -33,27 +34,34 @@ static int listen_on(struct listener *listener, const char *path, struct vmm_err
 	return 0;
 }
 
-static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+static int check_vsock(UNUSED struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
+		       struct vmm_error *error)
 {
 	const struct vmm_vsock *config = device->config;
-	struct listener *previous = old ? old->host : NULL;
-	struct listener *listener;
-	int result = 0;
+	struct sockaddr_un address;
 
 	if (config->guest_cid < FIRST_CID || config->guest_cid > LAST_CID)
 		return error_field(error, "guest_cid", EINVAL, "a guest's CID is from %u to %u, not %" PRIu64,
 				   FIRST_CID, LAST_CID, config->guest_cid);
+	return config->uds_path ? error_blame(error, unix_address(config->uds_path, &address, error), "uds_path") : 0;
+}
+
+static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+{
+	const struct vmm_vsock *config = device->config;
+	struct listener *listener = old ? old->host : NULL;
+	int result;
+
+	if (config->uds_path && listener && socket_file_is_at(&listener->file, config->uds_path)) {
+		listener->holders++;
+		device->host = listener;
+		return 0;
+	}
 	listener = malloc(sizeof(*listener));
 	if (!listener)
 		return error_no_memory(error);
-	*listener = (struct listener){ .fd = -1 };
-
-	if (config->uds_path && previous && socket_file_is_at(&previous->file, config->uds_path)) {
-		*listener = *previous;
-		*previous = (struct listener){ .fd = -1 };
-	} else if (config->uds_path) {
-		result = listen_on(listener, config->uds_path, error);
-	}
+	*listener = (struct listener){ .fd = -1, .holders = 1 };
+	result = config->uds_path ? listen_on(listener, config->uds_path, error) : 0;
 	if (result < 0) {
 		free(listener);
 		return error_blame(error, result, "uds_path");
@@ -66,6 +74,8 @@ static void close_vsock(UNUSED struct vmm *vm, struct vm_device *device)
 {
 	struct listener *listener = device->host;
 
+	if (--listener->holders)
+		return;
 	socket_file_remove(&listener->file);
 	fd_close(&listener->fd);
 	free(listener);
@@ -99,6 +109,8 @@ const struct device_kind vsock_kind = {
 	.name = "vsock",
 	.config_size = sizeof(struct vmm_vsock),
 	.config_table = &config_table,
+	.view_offset = offsetof(struct vmm_config, vsock),
+	.check = check_vsock,
 	.open = open_vsock,
 	.close = close_vsock,
 	.attach = attach_vsock,

@@ -52,13 +52,21 @@ static int change_serial_limit(struct vmm *vm, const struct vmm_token_bucket *bu
 	return 0;
 }
 
+static const struct device_kind *kind_limited_by(enum vmm_limited what)
+{
+	const struct device_kind *const *kind = device_kinds;
+
+	if ((uint32_t)what >= 32)
+		return NULL;
+	while (*kind && !((*kind)->limits & BIT(what)))
+		kind++;
+	return *kind;
+}
+
 int vmm_change_rate_limiter(struct vmm *vm, enum vmm_limited what, const char *id,
 			    const struct vmm_rate_limiter *limiter, struct vmm_error *error)
 {
-	static const struct device_kind *const kinds[] = {
-		[VMM_LIMIT_DRIVE] = &drive_kind, [VMM_LIMIT_NET_RX] = &net_kind,      [VMM_LIMIT_NET_TX] = &net_kind,
-		[VMM_LIMIT_PMEM] = &pmem_kind,   [VMM_LIMIT_ENTROPY] = &entropy_kind,
-	};
+	const struct device_kind *kind = kind_limited_by(what);
 	struct limit_change change = { .limiter = *limiter };
 	struct vmm_rate_limiter *setting;
 	struct vm_device *device;
@@ -66,9 +74,9 @@ int vmm_change_rate_limiter(struct vmm *vm, enum vmm_limited what, const char *i
 
 	if (what == VMM_LIMIT_SERIAL)
 		return change_serial_limit(vm, &limiter->bandwidth, error);
-	if ((size_t)what >= ARRAY_SIZE(kinds))
+	if (!kind)
 		return error_set(error, EINVAL, "there is no such rate limiter");
-	result = vm_device_running(vm, kinds[what], id, &device, error);
+	result = vm_device_running(vm, kind, id, &device, error);
 	if (result < 0)
 		return result;
 	change.throttle = device->kind->throttle(device, what, &setting);

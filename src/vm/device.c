@@ -9,9 +9,8 @@
 #define MAX_ID_BYTES 64
 #define ID_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
-const struct device_kind *const device_kinds[] = {
-	&drive_kind, &net_kind, &pmem_kind, &vsock_kind, &entropy_kind, &balloon_kind, NULL,
-};
+#define LIST_KIND(kind) &(kind),
+const struct device_kind *const device_kinds[] = { DEVICE_KINDS(LIST_KIND) NULL };
 
 static size_t rank(const struct device_kind *kind)
 {
@@ -81,20 +80,22 @@ static int prepare(struct vmm *vm, struct vm_device *device, const void *config,
 		   struct vmm_error *error)
 {
 	const struct device_kind *kind = device->kind;
+	int result;
 
 	device->config = state_clone(kind->config_table, config, kind->config_size);
 	if (!device->config)
 		return error_no_memory(error);
 	if (kind->id_field) {
-		int result;
-
 		memcpy((void *)&device->id, (char *)device->config + kind->id_offset, sizeof(device->id));
 		result = check_id(kind, device->id, error);
 		if (result < 0)
 			return result;
 	}
 	*old = vm_device_find(vm, kind, device->id);
-	return check_room(vm, device, *old, error);
+	result = check_room(vm, device, *old, error);
+	if (result < 0)
+		return result;
+	return kind->check ? kind->check(vm, device, *old, error) : 0;
 }
 
 static void release(struct vmm *vm, struct vm_device *device)
@@ -104,11 +105,12 @@ static void release(struct vmm *vm, struct vm_device *device)
 	free(device->config);
 }
 
-/* Devices stand by kind, then in the order of their setting. But Linux names disks in the order in which it finds
- * them, and the root must be vda. */
+/* Devices stand by kind, then in the order of their setting. */
 static bool goes_before(const struct vm_device *device, const struct vm_device *other)
 {
-	return rank(device->kind) < rank(other->kind) || (device->kind == &drive_kind && is_root(device));
+	if (device->kind != other->kind)
+		return rank(device->kind) < rank(other->kind);
+	return device->kind->root_comes_first && is_root(device);
 }
 
 int vm_device_add(struct vmm *vm, const struct device_kind *kind, const void *config, void *host,
@@ -144,6 +146,23 @@ int vm_device_set(struct vmm *vm, const struct device_kind *kind, const void *co
 	if (!result)
 		result = checked ? sized_copy(checked, kind->config_size, config, type, error) : error_no_memory(error);
 	return result < 0 ? result : vm_device_add(vm, kind, checked, NULL, error);
+}
+
+void vm_device_show(struct vmm *vm)
+{
+	const struct vm_device *device = vm->devices;
+	const void **next = vm->view_lists;
+
+	for (const struct device_kind *const *kind = device_kinds; *kind; kind++) {
+		const void **list = next;
+		const void *member;
+
+		for (; device < vm->devices + vm->device_count && device->kind == *kind; device++)
+			*next++ = device->config;
+		*next++ = NULL;
+		member = (*kind)->id_field ? (const void *)list : *list;
+		memcpy((char *)&vm->view + (*kind)->view_offset, (const void *)&member, sizeof(member));
+	}
 }
 
 void vm_device_clear(struct vmm *vm)

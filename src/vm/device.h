@@ -1,9 +1,9 @@
 /*
  * The VM's list of virtio devices, and the table entry that each kind provides from its attach_....c.
  *
- * A device lives in two steps. Setting it checks its configuration and opens what it needs of the host. The start then
- * attaches it to a new machine, and a failed start undoes only that. A restore goes through the same two steps with
- * the saved configuration, so nothing from a snapshot escapes the checks.
+ * A device comes to life in three steps. Its configuration is checked, without a look at the host. Then it is opened,
+ * which takes what it needs of the host. The start attaches it to a new machine, and a failed start undoes only that.
+ * A restore goes through the same steps with the saved configuration, so nothing from a snapshot escapes the checks.
  */
 #pragma once
 
@@ -18,9 +18,16 @@ struct device_kind {
 	size_t id_offset;                       /* of that member */
 	size_t config_size;                     /* of its struct in vmm.h */
 	const struct state_table *config_table; /* every member but size, descriptors and callbacks */
+	size_t view_offset;                     /* of its member in struct vmm_config: a list, if it has ids */
+	uint32_t limits;                        /* a bit for each enum vmm_limited that throttle serves */
+	bool root_comes_first;                  /* the guest names these devices by order, and its root must be first */
 
-	/* Optional. Checks device->config, our own copy, and may set device->host. old is the device that it will
-	 * replace, or NULL: take over or share what both need, such as a tap, but leave old whole on failure. */
+	/* Optional. Checks device->config, our own copy, by itself and against the VM's other settings. It opens
+	 * nothing. old is the device that it will replace, or NULL. */
+	int (*check)(struct vmm *vm, struct vm_device *device, const struct vm_device *old, struct vmm_error *error);
+
+	/* Optional. Takes what the device needs of the host, and may set device->host. Share what it and old both need,
+	 * such as a tap, so that either can be closed and leave the other whole. */
 	int (*open)(struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error);
 
 	/* Optional. Releases device->host after a successful open. */
@@ -51,9 +58,23 @@ struct vm_device {
 	struct virtio_device *virtio; /* from the start on */
 };
 
-extern const struct device_kind drive_kind, net_kind, vsock_kind, entropy_kind, balloon_kind, pmem_kind;
+/* The table of kinds, in the order of the devices' addresses. Snapshots of release 1 rely on it: add rows at the end.
+ */
+#define DEVICE_KINDS(ROW)                                                                                              \
+	ROW(drive_kind)                                                                                                \
+	ROW(net_kind)                                                                                                  \
+	ROW(pmem_kind)                                                                                                 \
+	ROW(vsock_kind)                                                                                                \
+	ROW(entropy_kind)                                                                                              \
+	ROW(balloon_kind)
 
-/* Every kind, in the order of the devices' addresses, which snapshots rely on. Ends with NULL. */
+#define DECLARE_KIND(kind) extern const struct device_kind kind;
+DEVICE_KINDS(DECLARE_KIND)
+
+#define NUMBER_KIND(kind) NUMBER_OF_##kind,
+enum { DEVICE_KINDS(NUMBER_KIND) DEVICE_KIND_COUNT };
+
+/* The same as an array, which ends with NULL. */
 extern const struct device_kind *const device_kinds[];
 
 /* All that a public setter does: refuses a started VM, checks the struct's size, the id, the number of devices and
@@ -71,6 +92,9 @@ struct vm_device *vm_device_find(struct vmm *vm, const struct device_kind *kind,
 /* The same for a call that needs a started VM, with the error for each case. */
 int vm_device_running(struct vmm *vm, const struct device_kind *kind, const char *id, struct vm_device **device,
 		      struct vmm_error *error);
+
+/* Fills in the members of vm->view that show devices. */
+void vm_device_show(struct vmm *vm);
 
 /* Closes and forgets all devices. */
 void vm_device_clear(struct vmm *vm);

@@ -76,24 +76,6 @@ int vm_require_started(const struct vmm *vm, struct vmm_error *error)
 	return vm->state == VMM_NOT_STARTED ? error_set(error, EINVAL, "the VM has not been started") : 0;
 }
 
-static const void *only_config(struct vmm *vm, const struct device_kind *kind)
-{
-	const struct vm_device *device = vm_device_find(vm, kind, NULL);
-
-	return device ? device->config : NULL;
-}
-
-static const void *list_configs(const struct vmm *vm, const struct device_kind *kind, const void **list)
-{
-	size_t count = 0;
-
-	for (uint32_t i = 0; i < vm->device_count; i++)
-		if (vm->devices[i].kind == kind)
-			list[count++] = vm->devices[i].config;
-	list[count] = NULL;
-	return (const void *)list;
-}
-
 const struct vmm_config *vmm_get_config(struct vmm *vm)
 {
 	vm->view = (struct vmm_config){
@@ -102,13 +84,8 @@ const struct vmm_config *vmm_get_config(struct vmm *vm)
 		.cpu = vm->cpu,
 		.boot = vm->boot,
 		.serial = vm->serial,
-		.drives = list_configs(vm, &drive_kind, vm->view_lists[0]),
-		.nets = list_configs(vm, &net_kind, vm->view_lists[1]),
-		.pmems = list_configs(vm, &pmem_kind, vm->view_lists[2]),
-		.vsock = only_config(vm, &vsock_kind),
-		.entropy = only_config(vm, &entropy_kind),
-		.balloon = only_config(vm, &balloon_kind),
 		.mmds = vm->mmds,
 	};
+	vm_device_show(vm);
 	return &vm->view;
 }

@@ -37,7 +37,7 @@ struct vmm {
 
 	/* What vmm_get_config returns. */
 	struct vmm_config view;
-	const void *view_lists[3][VMM_MAX_DEVICES + 1];
+	const void *view_lists[VMM_MAX_DEVICES + DEVICE_KIND_COUNT]; /* each kind's, with a NULL after it */
 };
 
 /* Each fails with a message that says that the call comes too late, or too early. */

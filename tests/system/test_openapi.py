@@ -31,7 +31,8 @@ def operations(description):
 
 
 def test_the_description_and_the_route_table_agree(description):
-    rows = re.findall(r'{ (\w+), "(/[^"]*)", \w+, (\w+),', (REPOSITORY / "api/routes.c").read_text())
+    sources = "".join(path.read_text() for path in (REPOSITORY / "api").glob("*.c"))
+    rows = re.findall(r'{ (\w+), "(/[^"]*)", \w+, (\w+),', sources)
     described = {(method, path, operation["x-phase"]) for method, path, operation in operations(description)}
     assert described == {(method, path, PHASES[phase]) for method, path, phase in rows}
 
