@@ -16,7 +16,10 @@ struct block_backing {
 int block_create(const struct virtio_host *host, const struct vmm_drive *config, const struct block_backing *backing,
 		 struct virtio_device **device, enum vmm_io_engine *engine, struct vmm_error *error);
 
-/* Sends new requests to another image, and returns once the old one has none in flight. */
+/* Checks the settings that the guest is shown. */
+int block_check_config(const struct vmm_drive *config, struct vmm_error *error);
+
+/* Lets the requests in flight finish, flushes the old image if the guest counts on that, and goes on with another. */
 int block_change(struct virtio_device *device, const struct block_backing *backing, struct vmm_error *error);
 
 /* Tells the guest the image's size, which a snapshot may remember differently. */

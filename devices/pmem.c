@@ -4,8 +4,7 @@
 #include <linux/virtio_pmem.h>
 #include <stdio.h>
 #include <sys/mman.h>
-
-#include "io/disk.h"
+#include <unistd.h>
 
 /* Linux gives page structures to device memory in units of this size, and refuses a region that ends within one. */
 #define PMEM_ALIGNMENT (2 * MIB)
@@ -24,11 +23,8 @@ struct pmem {
 	uint64_t image_size;
 	uint64_t saved_size; /* image_size, unless a snapshot says otherwise */
 	bool read_only;
-
-	/* One flush covers the whole image, so there is no gain in running several. */
-	bool flushing;
-	struct disk_file file;
-	struct disk_request flush;
+	int fd;
+	bool lost_writes; /* the host has said so once, to a snapshot; the guest has yet to hear it */
 	struct virtq_chain chain;
 };
 
@@ -47,24 +43,27 @@ static void pmem_complete(struct pmem *pmem, bool success)
 		virtq_push(&pmem->virtio.queues[0], pmem->chain.head, sizeof(response));
 }
 
-static void pmem_flushed(struct disk_request *request, int result)
+static int pmem_sync(struct virtio_device *device)
 {
-	struct pmem *pmem = CONTAINER_OF(request, struct pmem, flush);
+	struct pmem *pmem = pmem_of(device);
+
+	if (pmem->read_only || !fdatasync(pmem->fd))
+		return 0;
+	pmem->lost_writes = true;
+	return -error_number();
+}
+
+/* It blocks the device's own thread. One flush covers the whole image, so there is no gain in running several. */
+static void pmem_flush(struct pmem *pmem)
+{
+	int result = pmem_sync(&pmem->virtio);
 
 	if (result < 0)
 		virtio_warn(&pmem->virtio, "cannot flush the image: %s", error_text(-result));
-	pmem_complete(pmem, result == 0);
-	pmem->flushing = false;
-	virtio_schedule(&pmem->virtio);
-	virtio_io_end(&pmem->virtio);
-}
-
-static void pmem_flush(struct pmem *pmem)
-{
-	pmem->flushing = true;
-	pmem->flush = (struct disk_request){ .operation = DISK_FLUSH, .file = &pmem->file, .done = pmem_flushed };
-	virtio_io_begin(&pmem->virtio);
-	disk_io_submit(pmem->virtio.host.disk_io, &pmem->flush);
+	pmem_complete(pmem, !pmem->lost_writes);
+	/* A driver that is giving up its queue will not read the answer. */
+	if (!pmem->virtio.pending)
+		pmem->lost_writes = false;
 }
 
 static void pmem_serve(struct virtio_device *device)
@@ -75,7 +74,7 @@ static void pmem_serve(struct virtio_device *device)
 	for (uint32_t turn = 0; turn < VIRTIO_BUDGET; turn++) {
 		struct virtio_pmem_req request;
 
-		if (pmem->flushing || !virtq_pop(&device->queues[0], chain))
+		if (!virtq_pop(&device->queues[0], chain))
 			return;
 		if (!iov_read(&chain->readable, &request, sizeof(request)) ||
 		    chain->writable.length < sizeof(struct virtio_pmem_resp)) {
@@ -89,12 +88,11 @@ static void pmem_serve(struct virtio_device *device)
 		}
 		/* We cannot see how much is dirty, so a flush costs the whole image. */
 		throttle_charge(&pmem->throttle, pmem->image_size);
-		if (request.type != VIRTIO_PMEM_REQ_TYPE_FLUSH)
-			pmem_complete(pmem, false);
-		else if (pmem->read_only)
-			pmem_complete(pmem, true);
-		else
+		if (request.type == VIRTIO_PMEM_REQ_TYPE_FLUSH && !pmem->read_only) {
 			pmem_flush(pmem);
+			break; /* so that the driver need not wait for the next one too */
+		}
+		pmem_complete(pmem, request.type == VIRTIO_PMEM_REQ_TYPE_FLUSH);
 	}
 	virtio_schedule(device);
 }
@@ -122,15 +120,18 @@ static const char *pmem_validate(const void *object)
 	return pmem->saved_size == pmem->image_size ? NULL : "the image's size has changed since the snapshot";
 }
 
-static const struct state_table pmem_state = {
-	.fields = (const struct state_field[]){ { STATE_BYTES("image_size", struct pmem, saved_size) }, { 0 } },
-	.validate = pmem_validate,
+static const struct state_field state_fields[] = {
+	{ STATE_BYTES("image_size", struct pmem, saved_size) },
+	{ STATE_BOOL("lost_writes", struct pmem, lost_writes), STATE_OPTIONAL },
+	{ 0 },
 };
+static const struct state_table pmem_state = { state_fields, pmem_validate };
 
 static const struct virtio_ops pmem_ops = {
 	.id = VIRTIO_ID_PMEM,
 	.state = &pmem_state,
 	.serve = pmem_serve,
+	.sync = pmem_sync,
 	.destroy = pmem_destroy,
 };
 
@@ -169,16 +170,16 @@ int pmem_create(const struct virtio_host *host, const struct vmm_pmem *config, i
 	if (!pmem)
 		return error_no_memory(error);
 	pmem->read_only = config->read_only;
+	pmem->fd = fd;
 	pmem->virtio = (struct virtio_device){
 		.ops = &pmem_ops,
 		.queue_count = 1,
+		.blocks = !config->read_only,
 		.counters = { "pmem", names, &pmem->counters },
 	};
 	snprintf(pmem->virtio.name, sizeof(pmem->virtio.name), "pmem %s", config->id);
 
 	result = pmem_map(pmem, config->path_on_host, fd, error);
-	if (!result && !pmem->read_only)
-		result = disk_io_add(host->disk_io, fd, VMM_IO_ASYNC, &pmem->file, error);
 	if (!result)
 		result = virtio_init(&pmem->virtio, host, error);
 	if (result < 0) {
@@ -189,7 +190,7 @@ int pmem_create(const struct virtio_host *host, const struct vmm_pmem *config, i
 	space.start = memory_add_region(host->memory, pmem->mapping, pmem->mapping_size, pmem->read_only)->start.value;
 	space.size = pmem->mapping_size;
 	virtio_config_write(&pmem->virtio, 0, &space, sizeof(space));
-	throttle_init(&pmem->throttle, host->loop, &config->rate_limiter, &pmem->virtio.serve_task);
+	throttle_init(&pmem->throttle, pmem->virtio.host.loop, &config->rate_limiter, &pmem->virtio.serve_task);
 	*device = &pmem->virtio;
 	return 0;
 }

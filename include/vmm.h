@@ -47,8 +47,8 @@ enum vmm_log_level { VMM_LOG_OFF, VMM_LOG_ERROR, VMM_LOG_WARN, VMM_LOG_INFO, VMM
 
 enum vmm_thread {
 	VMM_THREAD_VCPU,   /* runs the guest; one for each vCPU */
-	VMM_THREAD_IO,     /* serves every virtio device */
-	VMM_THREAD_WORKER, /* makes the calls that block: disk IO without io_uring, watching a page-fault handler */
+	VMM_THREAD_IO,     /* serves the virtio devices that never block */
+	VMM_THREAD_WORKER, /* may block: serves one drive or pmem device, or watches a page-fault handler */
 };
 
 struct vmm_log_entry {
@@ -73,6 +73,9 @@ struct vmm_options {
 	void (*memory_lost)(void *context);
 	/* Where ephemeral drives are kept. NULL: beside their image, or else in /var/tmp. */
 	const char *scratch_dir;
+	/* The host has failed a request of a drive with this (positive) errno, which the guest is about to get as an IO
+	 * error. RLIMIT_FSIZE shows as EFBIG, since the library's threads take no SIGXFSZ. */
+	void (*drive_failed)(void *context, const char *drive_id, int code);
 	/* A port or an address with no device reads as 0, as in Firecracker, and not as all ones, as on a PC. */
 	bool absent_reads_zero;
 };
@@ -187,7 +190,21 @@ enum vmm_cache_type {
 
 enum vmm_io_engine {
 	VMM_IO_ASYNC, /* io_uring; becomes SYNC, in vmm_get_config too, on a host that forbids it */
-	VMM_IO_SYNC,  /* ordinary calls on worker threads */
+	VMM_IO_SYNC,  /* ordinary calls on the drive's thread */
+};
+
+enum vmm_discard {
+	VMM_DISCARD_DEFAULT, /* as ON */
+	VMM_DISCARD_ON,      /* the guest may punch holes in a writable image */
+	VMM_DISCARD_OFF,
+};
+
+/* Hints for the guest, in units of blk_size (virtio 1.2, 5.2.4). 0 gives none. */
+struct vmm_topology {
+	uint32_t physical_block_exp; /* a physical block has 2 to this power logical ones; at most 255 */
+	uint32_t alignment_offset;   /* of the first aligned logical block; at most 255 */
+	uint32_t min_io_size;        /* at most 65535 */
+	uint32_t opt_io_size;
 };
 
 /* Ids, here and below, are 1 to 64 letters, digits and underscores. */
@@ -205,6 +222,10 @@ struct vmm_drive {
 	bool direct;    /* bypass the host's page cache (O_DIRECT) */
 	bool shared;    /* waive the lock that keeps two VMs from writing to one image */
 	bool ephemeral; /* work on a private copy that vanishes with the VM; snapshots hold its contents */
+
+	uint64_t blk_size; /* the guest's logical block: a power of two from 512 to 65536; 0 means 512 */
+	struct vmm_topology topology;
+	enum vmm_discard discard;
 };
 int vmm_set_drive(struct vmm *vm, const struct vmm_drive *drive, struct vmm_error *error);
 

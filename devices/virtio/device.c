@@ -144,13 +144,18 @@ void virtio_fail(struct virtio_device *device, const char *format, ...)
 	virtio_interrupt(device, VIRTIO_MMIO_INT_CONFIG); /* 2.1.2 */
 }
 
+static void clear_queue(struct virtio_device *device, uint32_t index)
+{
+	device->queues[index] = (struct virtq){ .device = device, .memory = device->host.memory };
+}
+
 static void clear_queues(struct virtio_device *device)
 {
 	for (uint32_t i = 0; i < VIRTIO_MAX_QUEUES; i++)
-		device->queues[i] = (struct virtq){ .device = device, .memory = device->host.memory };
+		clear_queue(device, i);
 }
 
-/* What it reads of the registers is frozen from the hand-over until the reset, so it needs no lock. */
+/* From the hand-over until the reset, only this thread changes what it reads of the registers. So it needs no lock. */
 static const char *activate(struct virtio_device *device, bool restored)
 {
 	const struct virtio_registers *registers = &device->registers;
@@ -182,7 +187,6 @@ static void finish_reset(struct virtio_device *device)
 	clear_queues(device);
 	device->features = 0;
 	device->broken = false;
-	device->resetting = false;
 
 	pthread_mutex_lock(&device->lock);
 	virtio_clear_registers(device);
@@ -191,21 +195,40 @@ static void finish_reset(struct virtio_device *device)
 	futex_wake(&device->pending);
 }
 
+/* The driver may free a ring once it has read QueueReady as 0 (4.2.2.1). The other queues go on. */
+static void stop_queues(struct virtio_device *device, uint32_t pending)
+{
+	publish(device);
+	pthread_mutex_lock(&device->lock);
+	for (uint32_t i = 0; i < device->queue_count; i++) {
+		if (!(pending & VIRTIO_PENDING_STOP(i)))
+			continue;
+		clear_queue(device, i);
+		device->registers.queues[i].ready = 0;
+		device->pending &= ~VIRTIO_PENDING_STOP(i);
+	}
+	pthread_mutex_unlock(&device->lock);
+	futex_wake(&device->pending);
+}
+
 static void handle_pending(struct virtio_device *device)
 {
 	uint32_t pending = device->pending;
 
-	if (pending & VIRTIO_PENDING_RESET) {
-		device->resetting = true;
-		if (!device->in_flight)
-			finish_reset(device);
-	} else if (pending & VIRTIO_PENDING_ACTIVATE) {
+	if ((pending & VIRTIO_PENDING_ACTIVATE) && !(pending & VIRTIO_PENDING_RESET)) {
 		const char *problem = activate(device, false);
 
 		device->pending &= ~VIRTIO_PENDING_ACTIVATE;
 		if (problem)
 			virtio_fail(device, "%s", problem);
 	}
+	device->releasing = (pending & VIRTIO_PENDING_RELEASE) && device->in_flight;
+	if (device->releasing)
+		return;
+	if (pending & VIRTIO_PENDING_RESET)
+		finish_reset(device);
+	else if (pending & VIRTIO_PENDING_RELEASE)
+		stop_queues(device, pending);
 }
 
 static void on_kick(struct loop_watch *watch, UNUSED uint32_t events)
@@ -226,7 +249,7 @@ void virtio_io_begin(struct virtio_device *device)
 /* The reset goes round the loop, so that it never happens underneath the device's own code. */
 void virtio_io_end(struct virtio_device *device)
 {
-	if (!--device->in_flight && device->resetting)
+	if (!--device->in_flight && device->releasing)
 		fd_signal(device->kick.fd);
 }
 
@@ -249,30 +272,62 @@ void virtio_config_read(struct virtio_device *device, size_t offset, void *bytes
 	pthread_mutex_unlock(&device->lock);
 }
 
+static int make_own_loop(struct virtio_device *device, struct vmm_error *error)
+{
+	struct loop *loop = malloc(sizeof(*loop));
+	int result = loop ? loop_init(loop, error) : error_no_memory(error);
+
+	if (result < 0) {
+		free(loop);
+		return result;
+	}
+	loop->may_block = true;
+	device->own_loop = loop;
+	device->host.loop = loop;
+	return loop_prepare(loop, *device->host.hook, error);
+}
+
+static int make_events(struct virtio_device *device, struct vmm_error *error)
+{
+	device->irq.fd = fd_event(NULL);
+	if (device->irq.fd >= 0)
+		device->kick.fd = fd_event(NULL);
+	if (device->kick.fd < 0 || loop_watch(device->host.loop, &device->kick, EPOLLIN | EPOLLET) < 0)
+		return error_errno(error, "cannot create the device's events");
+	return 0;
+}
+
 int virtio_init(struct virtio_device *device, const struct virtio_host *host, struct vmm_error *error)
 {
+	int result = 0;
+
 	device->host = *host;
 	device->offered |= TRANSPORT_FEATURES;
 	device->serve_task.run = on_serve;
 	device->finish_task.run = on_finish;
 	device->kick = (struct loop_watch){ .ready = on_kick, .fd = -1 };
+	device->irq.fd = -1;
 	device->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	clear_queues(device);
 
-	device->irq.fd = fd_event(NULL);
-	if (device->irq.fd >= 0)
-		device->kick.fd = fd_event(NULL);
-	if (device->kick.fd < 0 || loop_watch(host->loop, &device->kick, EPOLLIN | EPOLLET) < 0) {
+	if (device->blocks && host->hook)
+		result = make_own_loop(device, error);
+	if (!result)
+		result = make_events(device, error);
+	if (result < 0)
 		virtio_destroy(device);
-		return error_errno(error, "cannot create the device's events");
-	}
-	return 0;
+	return result;
 }
 
 void virtio_destroy(struct virtio_device *device)
 {
 	loop_close(device->host.loop, &device->kick);
 	fd_close(&device->irq.fd);
+	if (!device->own_loop)
+		return;
+	loop_stop(device->own_loop);
+	loop_destroy(device->own_loop);
+	free(device->own_loop);
 }
 
 void virtio_pause(struct virtio_device *device)
@@ -282,6 +337,8 @@ void virtio_pause(struct virtio_device *device)
 
 void virtio_settle(struct virtio_device *device)
 {
+	if (device->ops->drain)
+		device->ops->drain(device);
 	handle_pending(device);
 	publish(device);
 }
@@ -312,6 +369,11 @@ static const struct state_field register_fields[] = {
 };
 static const struct state_table register_table = { register_fields, NULL };
 
+int virtio_sync(struct virtio_device *device)
+{
+	return device->ops->sync ? device->ops->sync(device) : 0;
+}
+
 void virtio_save(struct virtio_device *device, struct state_writer *writer)
 {
 	struct virtio_registers registers = device->registers;
@@ -324,13 +386,20 @@ void virtio_save(struct virtio_device *device, struct state_writer *writer)
 		state_save(writer, "state", device->ops->state, device);
 }
 
+static bool has_state(const struct virtio_device *device, struct state_reader reader)
+{
+	struct state_reader found;
+
+	return device->ops->state && (!device->ops->state_is_optional || state_find(reader, "state", 0, &found));
+}
+
 int virtio_load(struct virtio_device *device, struct state_reader reader, struct vmm_error *error)
 {
 	struct virtio_registers *registers = &device->registers;
 	const char *problem = NULL;
 	int result = state_load(reader, "transport", &register_table, registers, error);
 
-	if (!result && device->ops->state)
+	if (!result && has_state(device, reader))
 		result = state_load(reader, "state", device->ops->state, device, error);
 	if (result < 0)
 		return error_prefix(error, result, "%s", device->name);

@@ -4,6 +4,8 @@
  * A device embeds struct virtio_device and fills in struct virtio_ops. All of its code runs on the IO thread, or on
  * the control thread before that starts or after it ends; the control thread reaches a running one by loop_call. vCPUs
  * only ever touch the transport's registers, including its copy of the configuration space.
+ *
+ * A device that blocks has a loop and a thread of its own, which for that device take the IO thread's place.
  */
 #pragma once
 
@@ -27,6 +29,7 @@
 struct virtio_ops {
 	uint32_t id;                     /* VIRTIO_ID_... */
 	const struct state_table *state; /* relative to the struct virtio_device, so embed that first; may be NULL */
+	bool state_is_optional;          /* snapshots of an earlier release have none */
 	bool polled;                     /* latency matters: spin briefly on its busy queues */
 
 	/* Looks at every queue and does what can be done. Called after a kick, activation, a resume and
@@ -40,6 +43,13 @@ struct virtio_ops {
 	/* Optional. Back to the state before activation. No request is in flight. */
 	void (*reset)(struct virtio_device *device);
 
+	/* Optional. For a pause: blocks until no request is in flight. */
+	void (*drain)(struct virtio_device *device);
+
+	/* Optional. Control thread, while paused. Makes what the guest has written last as long as a snapshot does.
+	 * Returns 0 or a negative errno, and keeps a failure in the device's state until the guest has seen it. */
+	int (*sync)(struct virtio_device *device);
+
 	/* Frees the device, after virtio_destroy. The IO thread has ended. */
 	void (*destroy)(struct virtio_device *device);
 };
@@ -48,7 +58,8 @@ struct virtio_ops {
 struct virtio_host {
 	struct memory *memory;
 	struct loop *loop;
-	struct disk_io *disk_io;
+	const struct thread_hook *hook;    /* for threads of their own; NULL in a test that runs the loop itself */
+	const struct vmm_options *options; /* may be NULL */
 	const struct log *log;
 	const atomic_bool *stop_waiting; /* a vCPU that waits for a reset gives up when this is set */
 	bool polling;
@@ -74,6 +85,7 @@ struct virtio_device {
 	char name[80];    /* for the log: "drive rootfs" */
 	uint64_t offered; /* its own feature bits; the transport adds those of the ring */
 	uint32_t queue_count;
+	bool blocks;                     /* virtio_init is to point host.loop at a loop of its own */
 	uint32_t config_writable_offset; /* the part of the configuration that the driver may write, if any */
 	uint32_t config_writable_size;
 	struct counters counters;
@@ -87,6 +99,7 @@ struct virtio_device {
 	struct log_limit log_limit;
 
 	/* The transport's own. */
+	struct loop *own_loop; /* or NULL. The machine starts, pauses and stops it. */
 	struct irq irq;
 	struct loop_watch kick;
 	struct loop_task finish_task;
@@ -96,7 +109,7 @@ struct virtio_device {
 	bool asleep;
 	bool edge_withheld;
 	uint32_t in_flight;
-	bool resetting;
+	bool releasing; /* the driver wants a queue or the whole device back, and requests are still in flight */
 	bool broken;
 	bool paused;
 	counter_t driver_errors;
@@ -131,7 +144,7 @@ void virtio_fail(struct virtio_device *device, const char *format, ...) PRINTF(2
 #define virtio_warn(device, format, ...)                                                                               \
 	log_limited((device)->host.log, &(device)->log_limit, "%s: " format, (device)->name, ##__VA_ARGS__)
 
-/* Bracket a disk request that holds a chain. A reset waits for it. */
+/* Bracket a disk request that holds a chain. A reset waits for it, and so does a queue that is stopped. */
 void virtio_io_begin(struct virtio_device *device);
 void virtio_io_end(struct virtio_device *device);
 
@@ -146,13 +159,14 @@ struct bus_range virtio_bus_range(struct virtio_device *device, uint64_t base);
 /* Any thread. Whether the guest has ever touched a register. */
 bool virtio_was_probed(struct virtio_device *device);
 
-/* IO thread. Pausing stops the taking of chains; once the disks have drained, virtio_settle finishes what is
+/* IO thread. Pausing stops the taking of chains. virtio_settle waits for the requests in flight and finishes what is
  * half done, so that the rings and the registers tell the whole state. */
 void virtio_pause(struct virtio_device *device);
 void virtio_settle(struct virtio_device *device);
 void virtio_resume(struct virtio_device *device);
 
-/* While paused. */
+/* While paused. Sync first: see virtio_ops. */
+int virtio_sync(struct virtio_device *device);
 void virtio_save(struct virtio_device *device, struct state_writer *writer);
 
 /* On a new device, before the IO thread starts. Activates it by the same checks as a driver would meet. */
@@ -163,10 +177,12 @@ int virtio_load(struct virtio_device *device, struct state_reader reader, struct
 /* Bits of pending. */
 #define VIRTIO_PENDING_ACTIVATE 1U
 #define VIRTIO_PENDING_RESET 2U
+#define VIRTIO_PENDING_STOP(queue) (4U << (queue))
+#define VIRTIO_PENDING_RELEASE (~VIRTIO_PENDING_ACTIVATE) /* a reset, or any stop */
 
 static inline bool virtio_may_serve(const struct virtio_device *device)
 {
-	return device->active && !device->broken && !device->resetting && !device->paused;
+	return device->active && !device->broken && !device->releasing && !device->paused;
 }
 
 /* Any thread. bits are VIRTIO_MMIO_INT_... */

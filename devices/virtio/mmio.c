@@ -1,6 +1,7 @@
 /*
- * The registers, as vCPUs see them (virtio 1.2, 4.2.2). Nothing here touches a queue or calls a device: activation and
- * reset are left in device->pending for the IO thread. A write that the device's status does not allow is ignored.
+ * The registers, as vCPUs see them (virtio 1.2, 4.2.2). Nothing here touches a queue or calls a device: activation,
+ * reset and the stopping of a queue are left in device->pending for the IO thread. A write that the device's status
+ * does not allow is ignored.
  *
  * An acknowledgement may reach us late, at the driver's next access of another kind. So it clears only causes that the
  * driver has read, which are kept apart from newer ones, and every new cause raises the line.
@@ -97,10 +98,20 @@ static void set_half(uint64_t *whole, bool high, uint32_t value)
 	*whole = high ? (uint32_t)*whole | (uint64_t)value << 32 : (*whole & ~(uint64_t)UINT32_MAX) | value;
 }
 
+static void ask_io_thread(struct virtio_device *device, uint32_t request)
+{
+	device->pending |= request;
+	fd_signal(device->kick.fd);
+}
+
 static bool write_queue_register(struct virtio_device *device, uint64_t offset, uint32_t value)
 {
 	struct virtq_settings *queue = selected_queue(device);
 
+	if (queue && device->handed_over && offset == VIRTIO_MMIO_QUEUE_READY && !value) {
+		ask_io_thread(device, VIRTIO_PENDING_STOP(device->registers.queue_select));
+		return true;
+	}
 	if (!queue || device->handed_over || (queue->ready && offset != VIRTIO_MMIO_QUEUE_READY))
 		return false;
 	switch (offset) {
@@ -125,12 +136,6 @@ static bool write_queue_register(struct virtio_device *device, uint64_t offset, 
 	default:
 		return false;
 	}
-}
-
-static void ask_io_thread(struct virtio_device *device, uint32_t request)
-{
-	device->pending |= request;
-	fd_signal(device->kick.fd);
 }
 
 /* Bits are only ever added (2.1.1), and FEATURES_OK only for features that we offered (3.1.1). */
@@ -201,13 +206,13 @@ static bool write_config(struct virtio_device *device, uint64_t offset, uint32_t
 	return true;
 }
 
-/* Linux frees a device's buffers as soon as its write of the status returns. If a pause cuts the wait short, that
- * pause finishes the reset before the guest runs again. */
-static void await_reset(struct virtio_device *device)
+/* Linux frees a device's buffers as soon as its write of Status or QueueReady returns. If a pause cuts the wait
+ * short, that pause finishes the work before the guest runs again. */
+static void await_release(struct virtio_device *device)
 {
 	uint32_t pending;
 
-	while (((pending = device->pending) & VIRTIO_PENDING_RESET) && !*device->host.stop_waiting)
+	while (((pending = device->pending) & VIRTIO_PENDING_RELEASE) && !*device->host.stop_waiting)
 		futex_wait(&device->pending, pending, 0);
 }
 
@@ -226,8 +231,8 @@ static void mmio_write(void *context, uint64_t offset, uint32_t size, uint64_t v
 
 	if (!accepted)
 		virtio_warn(device, "ignored the driver's write to register %#x", (uint32_t)offset);
-	if (offset == VIRTIO_MMIO_STATUS)
-		await_reset(device);
+	if (offset == VIRTIO_MMIO_STATUS || offset == VIRTIO_MMIO_QUEUE_READY)
+		await_release(device);
 }
 
 struct bus_range virtio_bus_range(struct virtio_device *device, uint64_t base)

@@ -90,11 +90,15 @@ static const struct rule vcpu[] = {
 	END,
 };
 
-static const struct rule io[] = {
+static const struct rule event_loop[] = {
 	ALLOW(epoll_wait, "the event loop"),
-	ALLOW(epoll_ctl, "the event loop"),
 	ALLOW(timerfd_settime, "rate limiters and other timers"),
 	ALLOW(io_uring_enter, "disk requests, on a ring that is restricted to them"),
+	END,
+};
+
+static const struct rule io[] = {
+	ALLOW(epoll_ctl, "the event loop"),
 	ALLOW(read, "eventfds, the console's input and sockets"),
 	ALLOW(readv, "frames and streams, straight into the guest's buffers"),
 	ALLOW(socket, "a vsock connection from the guest", IS(0, AF_UNIX), MASKED(1, 0xf, SOCK_STREAM)),
@@ -113,6 +117,8 @@ static const struct rule io[] = {
 
 static const struct rule worker[] = {
 	ALLOW(preadv, "disk reads without io_uring"),
+	ALLOW(preadv2, "those of them that are cached"),
+	ALLOW(fadvise64, "starting the others side by side", IS(3, POSIX_FADV_WILLNEED)),
 	ALLOW(pwritev, "disk writes"),
 	ALLOW(fdatasync, "disk flushes"),
 	ALLOW(fallocate, "discarding and zeroing"),
@@ -173,6 +179,7 @@ static const struct rule main_thread[] = {
 	ALLOW(fsync, "a snapshot is on the disk before it takes its name"),
 	ALLOW(fdatasync, "the same"),
 	ALLOW(rename, "the same"),
+	ALLOW(sync_file_range, "a snapshot asks whether an ephemeral drive has lost a write"),
 	ALLOW(readlink, "a snapshot's path may be a link"),
 	ALLOW(getcwd, "or relative"),
 	ALLOW(faccessat2, "or end with a slash"),
@@ -253,12 +260,12 @@ static const struct rule starting[] = {
 };
 
 const struct role roles[ROLE_COUNT] = {
-	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, io, worker, failed_abort } },
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, event_loop, io, worker, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
 	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, run } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
-	[ROLE_IO] = { "io", { every_thread, other_threads, io, dispensable, failed_abort, no_heap } },
-	[ROLE_WORKER] = { "worker", { every_thread, other_threads, worker, dispensable, failed_abort, no_heap } },
+	[ROLE_IO] = { "io", { every_thread, other_threads, event_loop, io, dispensable, failed_abort, no_heap } },
+	[ROLE_WORKER] = { "worker", { every_thread, other_threads, event_loop, worker, dispensable, failed_abort, no_heap } },
 	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, metadata, dispensable, failed_abort } },
 };
 /* clang-format on */

@@ -149,6 +149,7 @@ static void open_api(const struct flags *flags)
 		.log = logger_write,
 		.thread_start = seccomp_thread_start,
 		.memory_lost = process_memory_lost,
+		.drive_failed = process_drive_failed,
 		.absent_reads_zero = as_firecracker(),
 	};
 	api.console_input = terminal_in_background() ? -1 : STDIN_FILENO;

@@ -20,6 +20,7 @@
 
 #define END_SIGNAL (VMM_SIGNAL - 1)
 #define CLEANUP_WAIT_NS (2 * NS_PER_S)
+#define FILE_SIZE_STATUS 151
 #define BY_SIGNAL (-1) /* in place of a status */
 
 static const struct {
@@ -29,7 +30,7 @@ static const struct {
 	{ SIGSYS, SECCOMP_EXIT_STATUS },
 	{ SIGBUS, 149 },
 	{ SIGSEGV, 150 },
-	{ SIGXFSZ, 151 },
+	{ SIGXFSZ, FILE_SIZE_STATUS },
 	{ SIGXCPU, 154 },
 	{ SIGHUP, 156 },
 	{ SIGILL, 157 },
@@ -164,6 +165,16 @@ void process_abort(int status, const char *message)
 {
 	logger_report("%s", message);
 	end(status, 0);
+}
+
+/* Only the signal is missing: the library's threads block it. */
+void process_drive_failed(UNUSED void *context, const char *drive_id, int code)
+{
+	if (code != EFBIG)
+		return;
+	logger_report("drive %s: a write went past the limit on a file's size (RLIMIT_FSIZE, the jail's fsize)",
+		      drive_id);
+	end(FILE_SIZE_STATUS, SIGXFSZ);
 }
 
 void process_memory_lost(UNUSED void *context)

@@ -33,3 +33,6 @@ noreturn void process_abort(int status, const char *message);
 
 /* The callback for vmm_options.memory_lost: process_abort with STATUS_FAILURE. */
 void process_memory_lost(void *context);
+
+/* For vmm_options.drive_failed: ends the process as SIGXFSZ does, if that is the cause. */
+void process_drive_failed(void *context, const char *drive_id, int code);

@@ -1,144 +1,188 @@
-#include "io/disk.h"
+/* Which way each request goes, and the calls that the loop's thread makes itself. */
+#include <fcntl.h>
+#include <unistd.h>
 
-#include "io/disk_engine.h"
+#include "io/disk_internal.h"
 
-struct disk_io {
-	struct loop *loop;
-	struct disk_engine *engines[2]; /* by enum vmm_io_engine */
-	struct loop_task flush_task;
-	uint64_t slots_taken;
-	bool started;
-};
-
-void disk_io_submit(struct disk_io *io, struct disk_request *request)
+void disk_enqueue(struct disk *disk, struct disk_request *request)
 {
-	struct disk_engine *engine = io->engines[request->file->engine];
-
-	engine->in_flight++;
-	disk_list_add(&engine->queued, request);
-	loop_defer(io->loop, &io->flush_task);
+	disk_list_add(&disk->queued, request);
+	loop_defer(disk->loop, &disk->run_task);
 }
 
-/* Completes a request after an attempt, or makes another for what is left of it. */
-static void conclude(struct disk_io *io, struct disk_request *request)
+void disk_submit(struct disk *disk, struct disk_request *request)
 {
-	bool transfers = request->operation == DISK_READ || request->operation == DISK_WRITE;
-	int64_t outcome = request->outcome;
+	request->direct = request->data.length && disk->image.direct_fd >= 0;
+	disk->flusher.has_readers |= request->operation == DISK_READ;
+	if (request->operation == DISK_FLUSH)
+		disk_flusher_add(disk, request);
+	else
+		disk_enqueue(disk, request);
+}
 
-	if (transfers && outcome > 0) {
+/* O_DIRECT refuses buffers that are not aligned, and most filesystems have only one way of zeroing a range. */
+static bool change_method(struct disk_request *request, int64_t outcome)
+{
+	if (outcome == -EINVAL && request->direct) {
+		request->direct = false;
+		return true;
+	}
+	if (outcome == -EOPNOTSUPP && request->either_way) {
+		request->operation = request->operation == DISK_PUNCH_HOLE ? DISK_ZERO_RANGE : DISK_PUNCH_HOLE;
+		request->either_way = false;
+		return true;
+	}
+	return false;
+}
+
+static void finish(struct disk *disk, struct disk_request *request, int result)
+{
+	bool writes = request->operation != DISK_READ && request->operation != DISK_FLUSH;
+
+	disk->flusher.dirty |= writes;
+	if (writes && request->durable && !result)
+		disk_flusher_add(disk, request);
+	else
+		request->done(request, result);
+}
+
+void disk_conclude(struct disk *disk, struct disk_request *request, int64_t outcome)
+{
+	if (outcome > 0) {
 		iov_skip(&request->data, (size_t)outcome);
 		request->offset += (uint64_t)outcome;
+		if (request->operation == DISK_WRITE)
+			disk->flusher.unsynced_bytes += (uint64_t)outcome;
 	}
-	if (outcome == -EINTR || (transfers && outcome > 0 && request->data.length))
-		disk_io_submit(io, request);
-	else if (transfers && !outcome && request->data.length)
-		request->done(request, -ENODATA);
+	if (outcome == -EINTR || (outcome > 0 && request->data.length) || change_method(request, outcome))
+		disk_enqueue(disk, request);
+	else if (outcome < 0)
+		finish(disk, request, (int)outcome);
 	else
-		request->done(request, outcome < 0 ? (int)outcome : 0);
+		finish(disk, request, request->data.length ? -ENODATA : 0);
 }
 
-static void run_engine(struct disk_engine *engine, bool wait)
+void disk_call(struct disk *disk, struct disk_request *request)
 {
-	struct disk_list finished = { 0 };
+	int fd = request->direct ? disk->image.direct_fd : disk->image.fd;
+	off_t offset = (off_t)request->offset;
+	int64_t result;
+
+	if (request->operation == DISK_READ)
+		result = preadv(fd, request->data.segments, (int)request->data.count, offset);
+	else if (request->operation == DISK_WRITE)
+		result = pwritev(fd, request->data.segments, (int)request->data.count, offset);
+	else if (request->operation == DISK_FLUSH)
+		result = fdatasync(fd);
+	else
+		result = fallocate(fd, disk_fallocate_mode(request), offset, (off_t)request->length);
+	disk_conclude(disk, request, result < 0 ? -error_number() : result);
+}
+
+/* How reads run in parallel without a ring. Serves this one if it is cached. Otherwise it returns false, and the host
+ * fetches the data while we go on to the next. */
+static bool read_if_cached(struct disk *disk, struct disk_request *request)
+{
+	const struct iov *data = &request->data;
+	off_t offset = (off_t)request->offset;
+
+	if (request->operation != DISK_READ || request->direct)
+		return false;
+	if (!disk->cannot_peek) {
+		ssize_t result = preadv2(disk->image.fd, data->segments, (int)data->count, offset, RWF_NOWAIT);
+
+		if (result >= 0) {
+			disk_conclude(disk, request, result);
+			return true;
+		}
+		disk->cannot_peek = errno == EOPNOTSUPP;
+	}
+	posix_fadvise(disk->image.fd, offset, (off_t)data->length, POSIX_FADV_WILLNEED);
+	return false;
+}
+
+static bool is_cached_write(const struct disk_request *request)
+{
+	return request->operation == DISK_WRITE && !request->direct && request->data.length <= DISK_INLINE_BYTES;
+}
+
+void disk_run(struct disk *disk)
+{
+	struct disk_list requests = disk_list_take_all(&disk->queued);
+	bool several = requests.first != requests.last;
+	struct disk_list calls = { 0 };
 	struct disk_request *request;
 
-	if (!engine->submit(engine))
-		loop_defer(engine->io->loop, &engine->io->flush_task);
-	engine->reap(engine, &finished, wait);
-	while ((request = disk_list_take(&finished))) {
-		engine->in_flight--;
-		conclude(engine->io, request);
+	while ((request = disk_list_take(&requests))) {
+		if (disk->has_ring && !is_cached_write(request)) {
+			if (!disk_ring_add(disk, request))
+				disk_enqueue(disk, request);
+		} else if (!several || !read_if_cached(disk, request)) {
+			disk_list_add(&calls, request);
+		}
+	}
+	if (disk->in_ring && !disk_ring_submit(disk))
+		loop_defer(disk->loop, &disk->run_task);
+	while ((request = disk_list_take(&calls)))
+		disk_call(disk, request);
+	if (disk->in_ring)
+		disk_ring_reap(disk, false);
+}
+
+void disk_drain(struct disk *disk)
+{
+	while (disk->queued.first || disk->in_ring || disk->flusher.waiting.first) {
+		disk_flusher_run(disk);
+		disk_run(disk);
+		if (disk->in_ring)
+			disk_ring_reap(disk, true);
 	}
 }
 
-void disk_io_flush(struct disk_io *io)
+static void on_run(struct loop_task *task)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(io->engines); i++)
-		if (io->engines[i] && io->engines[i]->in_flight)
-			run_engine(io->engines[i], false);
+	disk_run(CONTAINER_OF(task, struct disk, run_task));
 }
 
-void disk_io_drain(struct disk_io *io)
+static void on_ring(struct loop_watch *watch, UNUSED uint32_t events)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(io->engines); i++)
-		while (io->engines[i] && io->engines[i]->in_flight)
-			run_engine(io->engines[i], true);
+	disk_ring_reap(CONTAINER_OF(watch, struct disk, ring_watch), false);
 }
 
-static void on_flush(struct loop_task *task)
+void disk_init(struct disk *disk, struct disk_image image, bool wants_ring)
 {
-	disk_io_flush(CONTAINER_OF(task, struct disk_io, flush_task));
+	*disk = (struct disk){ .image = image, .run_task.run = on_run };
+	disk_flusher_init(disk);
+	disk->has_ring = wants_ring && !disk_ring_create(disk);
 }
 
-static void on_finished(struct loop_watch *watch, UNUSED uint32_t events)
+int disk_attach(struct disk *disk, struct loop *loop, struct vmm_error *error)
 {
-	run_engine(CONTAINER_OF(watch, struct disk_engine, watch), false);
+	int result = 0;
+
+	disk->loop = loop;
+	disk->ring_watch = (struct loop_watch){ .ready = on_ring, .fd = disk->ring.ring_fd };
+	if (disk->has_ring)
+		result = loop_watch(loop, &disk->ring_watch, EPOLLIN);
+	return result < 0 ? error_set(error, -result, "cannot set up disk IO: %s", error_text(-result)) : 0;
 }
 
-int disk_io_create(struct loop *loop, struct disk_io **io, struct vmm_error *error)
+int disk_change(struct disk *disk, struct disk_image image, struct vmm_error *error)
 {
-	*io = malloc(sizeof(**io));
-	if (!*io)
-		return error_no_memory(error);
-	**io = (struct disk_io){ .loop = loop, .flush_task.run = on_flush };
-	return 0;
-}
+	int result = disk->has_ring ? disk_ring_set_image(disk, image) : 0;
 
-static int need_engine(struct disk_io *io, enum vmm_io_engine kind)
-{
-	struct disk_engine *engine;
-	int result;
-
-	if (io->engines[kind])
-		return 0;
-	if (io->started)
-		return -ENODEV;
-	result = kind == VMM_IO_ASYNC ? disk_uring_create(&engine) : disk_workers_create(&engine);
-	if (result < 0)
-		return result;
-	engine->io = io;
-	engine->watch.ready = on_finished;
-	result = loop_watch(io->loop, &engine->watch, kind == VMM_IO_ASYNC ? EPOLLIN : EPOLLIN | EPOLLET);
-	if (result < 0)
-		engine->destroy(engine);
-	else
-		io->engines[kind] = engine;
-	return result;
-}
-
-int disk_io_add(struct disk_io *io, int fd, enum vmm_io_engine engine, struct disk_file *file, struct vmm_error *error)
-{
-	uint32_t slot = (uint32_t)__builtin_ctzll(~io->slots_taken);
-	int result;
-
-	if (engine == VMM_IO_ASYNC && need_engine(io, engine) < 0)
-		engine = VMM_IO_SYNC;
-	result = slot < DISK_MAX_FILES ? need_engine(io, engine) : -EMFILE;
-	if (!result)
-		result = io->engines[engine]->set_file(io->engines[engine], slot, fd);
-	if (result < 0)
+	if (result < 0) {
+		disk_ring_set_image(disk, disk->image);
 		return error_set(error, -result, "cannot set up disk IO: %s", error_text(-result));
-	io->slots_taken |= BIT(slot);
-	*file = (struct disk_file){ fd, engine, slot };
+	}
+	disk->image = image;
+	disk->cannot_peek = false;
+	disk_flusher_new_image(disk);
 	return 0;
 }
 
-void disk_io_remove(struct disk_io *io, const struct disk_file *file)
+void disk_destroy(struct disk *disk)
 {
-	io->engines[file->engine]->set_file(io->engines[file->engine], file->slot, -1);
-	io->slots_taken &= ~BIT(file->slot);
-}
-
-int disk_io_start(struct disk_io *io, struct thread_hook hook, struct vmm_error *error)
-{
-	io->started = true;
-	return io->engines[VMM_IO_SYNC] ? disk_workers_start(io->engines[VMM_IO_SYNC], hook, error) : 0;
-}
-
-void disk_io_destroy(struct disk_io *io)
-{
-	for (size_t i = 0; io && i < ARRAY_SIZE(io->engines); i++)
-		if (io->engines[i])
-			io->engines[i]->destroy(io->engines[i]);
-	free(io);
+	if (disk->has_ring)
+		io_uring_queue_exit(&disk->ring);
 }

@@ -1,70 +1,102 @@
 /*
- * Disk requests that complete later on the IO thread, through io_uring or through worker threads.
+ * The host's side of one drive. Requests complete later, on its loop, exactly once and in full.
  *
- * One struct disk_io serves a whole VM, and sets up each engine only if a file asks for it. A request completes
- * exactly once and in full: short transfers are continued here.
+ * Handing a request to another thread costs several times what a cached write does, and io_uring hands over every
+ * cached write on most filesystems. So the loop's own thread makes the calls that are quick, and may block in them.
+ * Whatever would wait for the disk goes to an io_uring, and runs in parallel. Without a ring the thread makes every
+ * call. A disk that has a ring and only reads never blocks.
  */
 #pragma once
 
 #include "base/iov.h"
 #include "io/loop.h"
+#include "io/ring.h"
 
-/* A drive may open its image twice, and one drive at a time has both an old and a new image. */
-#define DISK_MAX_FILES (2 * VMM_MAX_DEVICES + 2)
-
-struct disk_io;
-
-struct disk_file {
+/* The descriptors stay the caller's. */
+struct disk_image {
 	int fd;
-	enum vmm_io_engine engine;
-	uint32_t slot;
+	int direct_fd; /* the same with O_DIRECT, or -1 */
 };
 
 enum disk_operation {
 	DISK_READ,
 	DISK_WRITE,
-	DISK_FLUSH,      /* fdatasync: covers the writes that have completed, and shared mappings */
+	DISK_FLUSH,      /* covers the writes that have completed */
 	DISK_PUNCH_HOLE, /* fallocate, so that the range reads as zero */
 	DISK_ZERO_RANGE,
 };
 
 struct disk_request {
 	enum disk_operation operation;
-	const struct disk_file *file;
 	uint64_t offset;
 	struct iov data; /* to read or write; consumed. Its segments must outlive the request. */
 	uint64_t length; /* to punch or zero */
+	bool either_way; /* if the host cannot punch, zero; and the reverse */
+	bool durable;    /* completes only after a flush that covers it */
 	void (*done)(struct disk_request *request, int result); /* 0 or a negative errno */
 
 	struct disk_request *next;
-	int64_t outcome;
+	bool direct;
+};
+
+/* First in, first out. Starts zeroed. */
+struct disk_list {
+	struct disk_request *first;
+	struct disk_request *last;
+};
+
+/* See disk_flush.c. */
+struct disk_flusher {
+	struct loop_task task;
+	struct disk_request sync;
+	struct disk_list covered; /* by the sync that is running */
+	struct disk_list waiting; /* for the next */
+	bool running;
+	bool dirty; /* a write has completed since the last sync began */
+	bool lost;  /* the host has lost a write, and no flush has said so yet */
+	bool has_readers;
+	uint64_t unsynced_bytes;
+	uint64_t began;
+	uint64_t took_ns;
+};
+
+struct disk {
+	struct loop *loop;
+	struct disk_image image;
+	struct disk_list queued;
+	struct loop_task run_task;
+	struct disk_flusher flusher;
+	bool cannot_peek; /* the filesystem does not tell whether a read would wait */
+
+	bool has_ring;
+	uint32_t in_ring;
+	struct io_uring ring;
+	struct loop_watch ring_watch;
 };
 
 /* Whether this host lets us use io_uring: 0, or why not. */
 int disk_probe_uring(void);
 
-/* The next five are for the control thread. */
-int disk_io_create(struct loop *loop, struct disk_io **io, struct vmm_error *error);
+/* The next five are for the control thread. If no ring is to be had, has_ring stays false. */
+void disk_init(struct disk *disk, struct disk_image image, bool wants_ring);
+int disk_attach(struct disk *disk, struct loop *loop, struct vmm_error *error);
 
-/* Makes fd, which stays the caller's, usable in requests. An engine's first file must come before disk_io_start.
- * If io_uring is not to be had, file->engine says VMM_IO_SYNC. */
-int disk_io_add(struct disk_io *io, int fd, enum vmm_io_engine engine, struct disk_file *file, struct vmm_error *error);
+/* Once its loop has stopped. */
+void disk_destroy(struct disk *disk);
 
-/* No request on the file may be in flight. */
-void disk_io_remove(struct disk_io *io, const struct disk_file *file);
+/* No request may be in flight. A failure leaves the old image in use. */
+int disk_change(struct disk *disk, struct disk_image image, struct vmm_error *error);
 
-/* Starts the worker threads, if any file needs them. */
-int disk_io_start(struct disk_io *io, struct thread_hook hook, struct vmm_error *error);
+/* Flushes the image or, without write_back, only asks whether the host has lost a write. No request may be in flight.
+ * The host reports a loss only once, so after a failure the next DISK_FLUSH fails too. */
+int disk_sync(struct disk *disk, bool write_back);
 
-/* After disk_io_drain and loop_stop. Accepts NULL. */
-void disk_io_destroy(struct disk_io *io);
+/* The rest is for the loop's thread. Queues a request; done is never called from here. The queue is worked off at
+ * disk_run, or else once the current handler has returned. */
+void disk_submit(struct disk *disk, struct disk_request *request);
 
-/* The rest is for the IO thread. Queues a request; done is never called from here. The queue goes to the kernel, as one
- * batch, at disk_io_flush or else once the current handler has returned. */
-void disk_io_submit(struct disk_io *io, struct disk_request *request);
-
-/* Hands over what is queued, and completes whatever has finished by now: a cached read has. */
-void disk_io_flush(struct disk_io *io);
+/* Starts what is queued, but for flushes, and completes whatever has finished by then: a cached transfer has. */
+void disk_run(struct disk *disk);
 
 /* Blocks until nothing is in flight. */
-void disk_io_drain(struct disk_io *io);
+void disk_drain(struct disk *disk);

@@ -108,9 +108,40 @@ static void on_clock(struct loop_watch *watch, UNUSED uint32_t events)
 	}
 }
 
-/* Ending the wait is all that it is for. */
-static void on_doorbell(UNUSED struct loop_watch *watch, UNUSED uint32_t events)
+void loop_post(struct loop *loop, struct loop_task *task)
 {
+	pthread_mutex_lock(&loop->post_lock);
+	if (!task->queued) {
+		task->queued = true;
+		task->next = loop->posted;
+		loop->posted = task;
+	}
+	pthread_mutex_unlock(&loop->post_lock);
+	fd_signal(loop->doorbell.fd);
+}
+
+static struct loop_task *take_posted(struct loop *loop)
+{
+	struct loop_task *task;
+
+	pthread_mutex_lock(&loop->post_lock);
+	task = loop->posted;
+	if (task) {
+		loop->posted = task->next;
+		task->queued = false;
+	}
+	pthread_mutex_unlock(&loop->post_lock);
+	return task;
+}
+
+/* For loop_call, ending the wait is all that it has to do. */
+static void on_doorbell(struct loop_watch *watch, UNUSED uint32_t events)
+{
+	struct loop *loop = CONTAINER_OF(watch, struct loop, doorbell);
+	struct loop_task *task;
+
+	while ((task = take_posted(loop)))
+		task->run(task);
 }
 
 void loop_run_once(struct loop *loop, int timeout_ms)
@@ -131,6 +162,8 @@ int loop_init(struct loop *loop, struct vmm_error *error)
 {
 	*loop = (struct loop){
 		.tasks_end = &loop->tasks,
+		.call_lock = PTHREAD_MUTEX_INITIALIZER,
+		.post_lock = PTHREAD_MUTEX_INITIALIZER,
 		.clock = { .ready = on_clock, .fd = -1 },
 		.doorbell = { .ready = on_doorbell, .fd = -1 },
 	};
@@ -175,7 +208,10 @@ static void loop_main(struct thread *thread)
 
 int loop_prepare(struct loop *loop, struct thread_hook hook, struct vmm_error *error)
 {
-	loop->thread = (struct thread){ .name = "vmm_io", .role = VMM_THREAD_IO, .run = loop_main };
+	if (loop->may_block)
+		loop->thread = (struct thread){ .name = "vmm_disk", .role = VMM_THREAD_WORKER, .run = loop_main };
+	else
+		loop->thread = (struct thread){ .name = "vmm_io", .role = VMM_THREAD_IO, .run = loop_main };
 	return thread_prepare(&loop->thread, hook, error);
 }
 
@@ -191,6 +227,7 @@ void loop_call(struct loop *loop, void (*function)(void *argument), void *argume
 		function(argument);
 		return;
 	}
+	pthread_mutex_lock(&loop->call_lock);
 	loop->call = function;
 	loop->call_argument = argument;
 	loop->calling = 1;
@@ -198,6 +235,7 @@ void loop_call(struct loop *loop, void (*function)(void *argument), void *argume
 	fd_signal(loop->doorbell.fd);
 	while (loop->calling)
 		futex_wait(&loop->calling, 1, 0);
+	pthread_mutex_unlock(&loop->call_lock);
 }
 
 void loop_set_paused(struct loop *loop, bool paused)

@@ -1,9 +1,10 @@
 /*
- * The IO thread's event loop: descriptors, timers and tasks, all embedded in their owners, who find themselves with
- * CONTAINER_OF. Nothing here allocates. Handlers never block, and do a bounded amount of work before they return.
+ * An event loop: descriptors, timers and tasks, all embedded in their owners, who find themselves with CONTAINER_OF.
+ * Nothing here allocates. Handlers do a bounded amount of work before they return. On the IO thread's loop, which the
+ * devices share, they never block; a device that has to block has a loop of its own.
  *
- * Unless marked otherwise a function is for the IO thread, or for the control thread while the loop is not started or
- * has been stopped. A unit test needs no thread: it calls loop_run_once itself.
+ * Unless marked otherwise a function is for the loop's thread, or for the control thread while the loop is not started
+ * or has been stopped. A unit test needs no thread: it calls loop_run_once itself.
  */
 #pragma once
 
@@ -43,8 +44,13 @@ struct loop {
 	struct loop_task *tasks;
 	struct loop_task **tasks_end;
 
+	pthread_mutex_t post_lock;
+	struct loop_task *posted;
+
+	bool may_block; /* set before loop_prepare: its thread is a worker */
 	struct thread thread;
 	struct loop_watch doorbell;
+	pthread_mutex_t call_lock; /* callers take turns */
 	void (*call)(void *argument);
 	void *call_argument;
 	_Atomic uint32_t calling;
@@ -55,17 +61,20 @@ struct loop {
 /* After a failure there is nothing to destroy. */
 int loop_init(struct loop *loop, struct vmm_error *error);
 
-/* Control thread. The first makes the IO thread, which leaves the loop alone until the second. */
+/* Control thread. The first makes the loop's thread, which leaves the loop alone until the second. */
 int loop_prepare(struct loop *loop, struct thread_hook hook, struct vmm_error *error);
 int loop_start(struct loop *loop, struct vmm_error *error);
 
-/* Control thread. Ends the IO thread, if there is one, and disarms all timers, whose owners are about to go. */
+/* Control thread. Ends the loop's thread, if there is one, and disarms all timers, whose owners are about to go. */
 void loop_stop(struct loop *loop);
 void loop_destroy(struct loop *loop);
 
-/* Control thread. Runs function on the IO thread, between handlers, and waits for it; also while paused. Without an
- * IO thread it just calls it. */
+/* Any other thread. Runs function on the loop's thread, between handlers, and waits for it; also while paused. Without
+ * such a thread it just calls it. */
 void loop_call(struct loop *loop, void (*function)(void *argument), void *argument);
+
+/* Any thread. Has the task run at the loop's next turn, and does not wait. Such a task is not for loop_defer. */
+void loop_post(struct loop *loop, struct loop_task *task);
 
 /* From within loop_call. While paused, no watch, timer or task runs; what became due runs afterwards. */
 void loop_set_paused(struct loop *loop, bool paused);

@@ -17,18 +17,36 @@ static void set_buckets(struct throttle *throttle, const struct vmm_rate_limiter
 	token_bucket_configure(&throttle->operations, &config->ops, now);
 }
 
+static void on_change(struct loop_task *task)
+{
+	struct throttle *throttle = CONTAINER_OF(task, struct throttle, change_task);
+
+	pthread_mutex_lock(&throttle->lock);
+	set_buckets(throttle, &throttle->wanted);
+	pthread_mutex_unlock(&throttle->lock);
+	loop_disarm(throttle->loop, &throttle->timer);
+	loop_defer(throttle->loop, throttle->resume);
+}
+
 void throttle_init(struct throttle *throttle, struct loop *loop, const struct vmm_rate_limiter *config,
 		   struct loop_task *resume)
 {
-	*throttle = (struct throttle){ .loop = loop, .timer.expired = on_refill, .resume = resume };
+	*throttle = (struct throttle){
+		.loop = loop,
+		.timer.expired = on_refill,
+		.resume = resume,
+		.change_task.run = on_change,
+		.lock = PTHREAD_MUTEX_INITIALIZER,
+	};
 	set_buckets(throttle, config);
 }
 
 void throttle_configure(struct throttle *throttle, const struct vmm_rate_limiter *config)
 {
-	set_buckets(throttle, config);
-	loop_disarm(throttle->loop, &throttle->timer);
-	loop_defer(throttle->loop, throttle->resume);
+	pthread_mutex_lock(&throttle->lock);
+	throttle->wanted = *config;
+	pthread_mutex_unlock(&throttle->lock);
+	loop_post(throttle->loop, &throttle->change_task);
 }
 
 bool throttle_allows(struct throttle *throttle)

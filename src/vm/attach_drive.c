@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "devices/block.h"
 
@@ -117,7 +116,7 @@ static int check_config(const struct vmm_drive *config, struct vmm_error *error)
 				   "only a drive with a path that is not ephemeral can be direct");
 	if (config->partuuid && strpbrk(config->partuuid, " \t\n\""))
 		return error_field(error, "partuuid", EINVAL, "it cannot hold spaces or quotes");
-	return 0;
+	return block_check_config(config, error);
 }
 
 static int check_drive(UNUSED struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
@@ -177,13 +176,6 @@ static struct throttle *find_throttle(struct vm_device *device, UNUSED enum vmm_
 	return block_throttle(device->virtio);
 }
 
-static int lasting_image(const struct vm_device *device)
-{
-	const struct vmm_drive *config = device->config;
-
-	return config->is_read_only || config->ephemeral ? -1 : vm_drive_image(device).fd;
-}
-
 static bool is_root(const void *config)
 {
 	return ((const struct vmm_drive *)config)->is_root_device;
@@ -201,6 +193,9 @@ static const struct state_field config_fields[] = {
 	{ STATE_BOOL("direct", struct vmm_drive, direct) },
 	{ STATE_BOOL("shared", struct vmm_drive, shared) },
 	{ STATE_BOOL("ephemeral", struct vmm_drive, ephemeral) },
+	{ STATE_BYTES("blk_size", struct vmm_drive, blk_size), STATE_OPTIONAL },
+	{ STATE_BYTES("topology", struct vmm_drive, topology), STATE_OPTIONAL },
+	{ STATE_BYTES("discard", struct vmm_drive, discard), STATE_OPTIONAL },
 	{ 0 },
 };
 
@@ -225,24 +220,12 @@ const struct device_kind drive_kind = {
 	.close = close_drive,
 	.attach = attach_drive,
 	.throttle = find_throttle,
-	.lasting_image = lasting_image,
 	.is_root = is_root,
 };
 
 int vmm_set_drive(struct vmm *vm, const struct vmm_drive *drive, struct vmm_error *error)
 {
 	return vm_device_set(vm, &drive_kind, drive, error);
-}
-
-/* The guest's next flush goes to the new image, so what it wrote to the old one is flushed here. */
-static void retire_image(struct vmm *vm, const struct vm_device *device)
-{
-	const struct vmm_drive *config = device->config;
-	int fd = config->cache_type == VMM_CACHE_WRITEBACK ? lasting_image(device) : -1;
-
-	if (fd >= 0 && fdatasync(fd) < 0)
-		log_error(&vm->log, "drive %s: cannot flush its former image: %s", device->id, error_text(errno));
-	image_free(vm, device->host);
 }
 
 int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_host, struct vmm_error *error)
@@ -268,7 +251,7 @@ int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_h
 		return result;
 	}
 
-	retire_image(vm, device);
+	image_free(vm, device->host);
 	free(device->config);
 	device->id = config->drive_id;
 	device->config = config;

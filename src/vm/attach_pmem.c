@@ -83,13 +83,6 @@ static struct throttle *find_throttle(struct vm_device *device, UNUSED enum vmm_
 	return pmem_throttle(device->virtio);
 }
 
-static int lasting_image(const struct vm_device *device)
-{
-	const struct image *image = device->host;
-
-	return ((const struct vmm_pmem *)device->config)->read_only ? -1 : image->fd;
-}
-
 static bool is_root(const void *config)
 {
 	return ((const struct vmm_pmem *)config)->root_device;
@@ -120,7 +113,6 @@ const struct device_kind pmem_kind = {
 	.attach = attach_pmem,
 	.detach = detach_pmem,
 	.throttle = find_throttle,
-	.lasting_image = lasting_image,
 	.is_root = is_root,
 };
 

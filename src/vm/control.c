@@ -28,18 +28,6 @@ int vmm_send_ctrl_alt_del(struct vmm *vm, struct vmm_error *error)
 	return result;
 }
 
-struct limit_change {
-	struct throttle *throttle;
-	struct vmm_rate_limiter limiter;
-};
-
-static void apply_limit(void *argument)
-{
-	const struct limit_change *change = argument;
-
-	throttle_configure(change->throttle, &change->limiter);
-}
-
 static int change_serial_limit(struct vmm *vm, const struct vmm_token_bucket *bucket, struct vmm_error *error)
 {
 	int result = vm_require_started(vm, error);
@@ -67,7 +55,7 @@ int vmm_change_rate_limiter(struct vmm *vm, enum vmm_limited what, const char *i
 			    const struct vmm_rate_limiter *limiter, struct vmm_error *error)
 {
 	const struct device_kind *kind = kind_limited_by(what);
-	struct limit_change change = { .limiter = *limiter };
+	struct throttle *throttle;
 	struct vmm_rate_limiter *setting;
 	struct vm_device *device;
 	int result;
@@ -79,9 +67,9 @@ int vmm_change_rate_limiter(struct vmm *vm, enum vmm_limited what, const char *i
 	result = vm_device_running(vm, kind, id, &device, error);
 	if (result < 0)
 		return result;
-	change.throttle = device->kind->throttle(device, what, &setting);
-	*setting = change.limiter;
-	loop_call(&vm->machine->loop, apply_limit, &change);
+	throttle = device->kind->throttle(device, what, &setting);
+	*setting = *limiter;
+	throttle_configure(throttle, setting);
 	return 0;
 }
 

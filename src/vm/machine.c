@@ -6,7 +6,6 @@
 #include <linux/virtio_mmio.h>
 
 #include "base/clock.h"
-#include "io/disk.h"
 
 #define SERIAL_PORT 0x3f8
 #define SERIAL_LINE 4
@@ -115,7 +114,8 @@ static int add_virtio(struct machine *machine, struct vmm_error *error)
 	struct vmm *vm = machine->vm;
 	const struct virtio_host host = { .memory = &machine->memory,
 					  .loop = &machine->loop,
-					  .disk_io = machine->disk_io,
+					  .hook = &machine->hook,
+					  .options = vm->options,
 					  .log = &vm->log,
 					  .stop_waiting = &machine->vcpus.stop_waiting,
 					  .polling = may_poll(&vm->machine_config) };
@@ -165,6 +165,7 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 		return error_no_memory(error);
 	vm->machine = machine;
 	machine->vm = vm;
+	machine->hook = machine_hook(machine);
 	machine->kvm = KVM_CLOSED;
 	machine->serial_file = -1;
 	machine->userfault = USERFAULT_NONE;
@@ -194,8 +195,6 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 		result = loop_prepare(&machine->loop, machine_hook(machine), error);
 	if (!result)
 		result = add_memory(machine, error);
-	if (!result)
-		result = disk_io_create(&machine->loop, &machine->disk_io, error);
 	if (!result)
 		result = add_serial(machine, error);
 	if (!result)
@@ -258,48 +257,70 @@ int machine_connect(struct machine *machine, struct vmm_error *error)
 
 int machine_launch(struct machine *machine, struct vmm_error *error)
 {
-	int result = disk_io_start(machine->disk_io, machine_hook(machine), error);
+	const struct vmm *vm = machine->vm;
+	int result = loop_start(&machine->loop, error);
 
-	if (!result)
-		result = loop_start(&machine->loop, error);
+	for (uint32_t i = 0; i < vm->device_count && !result; i++)
+		if (vm->devices[i].virtio->own_loop)
+			result = loop_start(vm->devices[i].virtio->own_loop, error);
 	return result < 0 ? result : vcpu_group_start(&machine->vcpus, error);
+}
+
+/* The devices that one loop serves. */
+struct loop_share {
+	const struct vmm *vm;
+	struct loop *loop;
+};
+
+static void for_each_device(const struct loop_share *share, void (*act)(struct virtio_device *device))
+{
+	for (uint32_t i = 0; i < share->vm->device_count; i++)
+		if (share->vm->devices[i].virtio->host.loop == share->loop)
+			act(share->vm->devices[i].virtio);
 }
 
 static void quiesce_devices(void *argument)
 {
-	struct machine *machine = argument;
-	const struct vmm *vm = machine->vm;
+	const struct loop_share *share = argument;
 
-	for (uint32_t i = 0; i < vm->device_count; i++)
-		virtio_pause(vm->devices[i].virtio);
-	disk_io_drain(machine->disk_io);
-	for (uint32_t i = 0; i < vm->device_count; i++)
-		virtio_settle(vm->devices[i].virtio);
-	loop_set_paused(&machine->loop, true);
+	for_each_device(share, virtio_pause);
+	for_each_device(share, virtio_settle);
+	loop_set_paused(share->loop, true);
 }
 
 static void wake_devices(void *argument)
 {
-	struct machine *machine = argument;
-	const struct vmm *vm = machine->vm;
+	const struct loop_share *share = argument;
 
-	for (uint32_t i = 0; i < vm->device_count; i++)
-		virtio_resume(vm->devices[i].virtio);
-	i8042_resume(&machine->i8042);
-	loop_set_paused(&machine->loop, false);
+	for_each_device(share, virtio_resume);
+	loop_set_paused(share->loop, false);
+}
+
+static void call_on_each_loop(struct machine *machine, void (*function)(void *argument))
+{
+	struct loop_share share = { machine->vm, &machine->loop };
+
+	loop_call(share.loop, function, &share);
+	for (uint32_t i = 0; i < share.vm->device_count; i++) {
+		share.loop = share.vm->devices[i].virtio->own_loop;
+		if (share.loop)
+			loop_call(share.loop, function, &share);
+	}
 }
 
 void machine_pause(struct machine *machine)
 {
 	vcpu_group_pause(&machine->vcpus);
-	loop_call(&machine->loop, quiesce_devices, machine);
+	call_on_each_loop(machine, quiesce_devices);
 	machine->vm->state = VMM_PAUSED;
 }
 
 void machine_resume(struct machine *machine)
 {
-	if (machine->vm->state == VMM_PAUSED)
-		loop_call(&machine->loop, wake_devices, machine);
+	if (machine->vm->state == VMM_PAUSED) {
+		call_on_each_loop(machine, wake_devices);
+		i8042_resume(&machine->i8042);
+	}
 	machine->next_snapshot = (struct snapshot_id){ 0 };
 	machine->vm->state = VMM_RUNNING;
 	vcpu_group_resume(&machine->vcpus);
@@ -309,6 +330,8 @@ static void detach(struct vmm *vm, struct vm_device *device)
 {
 	if (!device->virtio)
 		return;
+	if (device->virtio->own_loop)
+		loop_stop(device->virtio->own_loop);
 	device->virtio->ops->destroy(device->virtio);
 	device->virtio = NULL;
 	if (device->kind->detach)
@@ -324,7 +347,7 @@ void machine_destroy(struct vmm *vm)
 	survey_end(&machine->survey);
 	vcpu_group_destroy(&machine->vcpus, &machine->kvm);
 	if (vm->state == VMM_RUNNING)
-		loop_call(&machine->loop, quiesce_devices, machine);
+		call_on_each_loop(machine, quiesce_devices);
 	loop_stop(&machine->loop);
 
 	for (uint32_t i = 0; i < vm->device_count; i++)
@@ -334,7 +357,6 @@ void machine_destroy(struct vmm *vm)
 	if (machine->has_i8042)
 		i8042_destroy(&machine->i8042);
 	fd_close(&machine->serial_file);
-	disk_io_destroy(machine->disk_io);
 	if (machine->has_loop)
 		loop_destroy(&machine->loop);
 	userfault_close(&machine->userfault);

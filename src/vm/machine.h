@@ -28,7 +28,7 @@ struct machine {
 	struct memory memory;
 	struct userfault userfault;
 	struct loop loop;
-	struct disk_io *disk_io;
+	struct thread_hook hook;
 	struct serial serial;
 	int serial_file; /* opened from serial_out_path */
 	struct i8042 i8042;

@@ -51,17 +51,17 @@ static int save_device(struct snapshot *snapshot, const struct vm_device *device
 {
 	const struct device_kind *kind = device->kind;
 	size_t section = state_begin(&snapshot->writer, kind->name);
-	int image = kind->lasting_image ? kind->lasting_image(device) : -1;
+	/* The guest believes that its completed writes are there, so they have to last as long as the snapshot. */
+	int result = virtio_sync(device->virtio);
 
+	if (result < 0)
+		return error_set(error, -result, "cannot flush the %s \"%s\": %s", kind->name, device->id,
+				 error_text(-result));
 	if (kind == &drive_kind && ((const struct vmm_drive *)device->config)->ephemeral)
 		save_ephemeral(snapshot, device);
 	state_save(&snapshot->writer, "config", kind->config_table, device->config);
 	virtio_save(device->virtio, &snapshot->writer);
 	state_end(&snapshot->writer, section);
-
-	/* The guest believes that its completed writes are there, so they have to last as long as the snapshot. */
-	if (image >= 0 && fdatasync(image) < 0)
-		return error_errno(error, "cannot flush the %s \"%s\"", kind->name, device->id);
 	return 0;
 }
 

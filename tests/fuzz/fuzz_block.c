@@ -6,7 +6,7 @@
 #define SECTOR_BYTES 512
 #define SECTORS 256
 
-enum { READ_ONLY = 1, UNSAFE = 2, WORKERS = 4, DIRECT = 8 };
+enum { READ_ONLY = 1, UNSAFE = 2, NO_RING = 4, DIRECT = 8 };
 
 static struct block_backing backing = { .fd = -1, .size = SECTORS * SECTOR_BYTES };
 
@@ -16,7 +16,7 @@ static struct virtio_device *create(struct fuzz *fuzz)
 		.drive_id = "a",
 		.is_read_only = fuzz->variant & READ_ONLY,
 		.cache_type = fuzz->variant & UNSAFE ? VMM_CACHE_UNSAFE : VMM_CACHE_WRITEBACK,
-		.io_engine = fuzz->variant & WORKERS ? VMM_IO_SYNC : VMM_IO_ASYNC,
+		.io_engine = fuzz->variant & NO_RING ? VMM_IO_SYNC : VMM_IO_ASYNC,
 	};
 	struct virtio_device *device;
 	enum vmm_io_engine engine;
@@ -66,7 +66,7 @@ static void act(struct fuzz *fuzz)
 	throttle_configure(block_throttle(device), &limiter);
 	if (input_one_in(&fuzz->input, 8)) {
 		/* There is no IO thread to finish the old image's requests meanwhile. */
-		disk_io_drain(device->host.disk_io);
+		driver_drain(fuzz->driver);
 		FUZZ_CHECK(block_change(device, &backing, NULL) == 0);
 	}
 }

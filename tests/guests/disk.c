@@ -37,13 +37,25 @@ static bool holds(const uint64_t *words, size_t size, uint64_t sector, uint64_t 
 	return true;
 }
 
-static void attach(void)
+static void attach_without(uint64_t declined)
 {
-	virtio_negotiate(&disk, FEATURE(VIRTIO_BLK_F_SEG_MAX) | FEATURE(VIRTIO_BLK_F_RO) | FEATURE(VIRTIO_BLK_F_FLUSH) |
-					FEATURE(VIRTIO_BLK_F_DISCARD) | FEATURE(VIRTIO_BLK_F_WRITE_ZEROES) |
-					FEATURE(VIRTIO_RING_F_INDIRECT_DESC) | FEATURE(VIRTIO_RING_F_EVENT_IDX));
+	uint64_t known = FEATURE(VIRTIO_BLK_F_SEG_MAX) | FEATURE(VIRTIO_BLK_F_RO) | FEATURE(VIRTIO_BLK_F_FLUSH) |
+			 FEATURE(VIRTIO_BLK_F_DISCARD) | FEATURE(VIRTIO_BLK_F_WRITE_ZEROES) |
+			 FEATURE(VIRTIO_RING_F_INDIRECT_DESC) | FEATURE(VIRTIO_RING_F_EVENT_IDX);
+
+	virtio_negotiate(&disk, known & ~declined);
 	virtqueue_init(&queue, &disk, 0, VIRTQUEUE_MAX);
 	virtio_start(&disk);
+}
+
+static void attach(void)
+{
+	attach_without(0);
+}
+
+static void decline(const uint64_t *argument)
+{
+	attach_without(argument[0]);
 }
 
 /* One request in the usual layout, on data[]. Returns its status. */
@@ -175,20 +187,27 @@ static void segments(const uint64_t *argument)
 	print("%u %u", status, used.len);
 }
 
+/* Puts requests[index] on the ring, for that block. */
+static void post(size_t index, size_t block, uint32_t type, uint64_t seed)
+{
+	struct request *request = &requests[index];
+	struct virtio_buffer buffers[] = { { &request->header, sizeof(request->header), false },
+					   { request->data, BLOCK, type == VIRTIO_BLK_T_IN },
+					   { &request->status, 1, true } };
+
+	if (type == VIRTIO_BLK_T_FLUSH)
+		buffers[1] = buffers[2];
+	request->header = (struct virtio_blk_outhdr){ .type = type, .sector = block * 8 };
+	request->status = UNANSWERED;
+	fill(request->data, BLOCK, block * 8, seed);
+	virtqueue_add(&queue, buffers, type == VIRTIO_BLK_T_FLUSH ? 2 : 3);
+}
+
 /* Puts a request for each of the first DEPTH blocks on the ring. */
 static void post_all(uint32_t type, uint64_t seed)
 {
-	for (size_t i = 0; i < DEPTH; i++) {
-		struct request *request = &requests[i];
-		struct virtio_buffer buffers[] = { { &request->header, sizeof(request->header), false },
-						   { request->data, BLOCK, type == VIRTIO_BLK_T_IN },
-						   { &request->status, 1, true } };
-
-		request->header = (struct virtio_blk_outhdr){ .type = type, .sector = i * 8 };
-		request->status = UNANSWERED;
-		fill(request->data, BLOCK, i * 8, seed);
-		virtqueue_add(&queue, buffers, 3);
-	}
+	for (size_t i = 0; i < DEPTH; i++)
+		post(i, i, type, seed);
 }
 
 /* Waits until everything on the ring is used, each head once. Returns how many of requests[] failed. */
@@ -216,6 +235,81 @@ static void burst(const uint64_t *argument)
 {
 	post_all(VIRTIO_BLK_T_OUT, argument[0]);
 	print("%u", collect_all());
+}
+
+/* Starts that many requests of a type, on blocks that are not neighbours, and does not wait for them. */
+static void start(const uint64_t *argument)
+{
+	if (queue.next_used == queue.next_avail)
+		memset(requests, 0, sizeof(requests));
+	for (uint64_t i = 0; i < argument[1]; i++) {
+		size_t index = (uint16_t)(queue.next_avail - queue.next_used);
+
+		post(index, 2 * index, (uint32_t)argument[0], argument[2]);
+	}
+	virtqueue_kick(&queue);
+}
+
+/* How many of the started requests have an answer, once at least that many have. */
+static void count_answered(const uint64_t *argument)
+{
+	while ((uint16_t)(queue.used.idx - queue.next_used) < argument[0])
+		continue;
+	print("%u", (uint16_t)(queue.used.idx - queue.next_used));
+}
+
+static void collect(const uint64_t *argument)
+{
+	(void)argument;
+	print("%u", collect_all());
+}
+
+/* Takes the queue back, as Linux does. Answers with QueueReady, and how many started requests had an answer by then. */
+static void stop_queue(const uint64_t *argument)
+{
+	(void)argument;
+	print("STOPPING");
+	virtio_write(&disk, VIRTIO_MMIO_QUEUE_READY, 0);
+	uint16_t answered = queue.used.idx - queue.next_used;
+
+	print(" %u %u", virtio_read(&disk, VIRTIO_MMIO_QUEUE_READY), answered);
+	attach();
+}
+
+/* One chain on a device other than the first drive, which is set up for the purpose. */
+static void ask_other(uint32_t id, unsigned nth, const struct virtio_buffer *buffers, size_t count)
+{
+	static struct virtio_device device;
+	static struct virtqueue other_queue;
+
+	CHECK(virtio_find(&device, id, nth));
+	virtio_negotiate(&device, id == VIRTIO_ID_BLOCK ? FEATURE(VIRTIO_BLK_F_FLUSH) : 0);
+	virtqueue_init(&other_queue, &device, 0, VIRTQUEUE_MAX);
+	virtio_start(&device);
+	virtqueue_transfer(&other_queue, buffers, count);
+}
+
+/* A request of a type, for the first block of the nth drive. */
+static void use_other_drive(const uint64_t *argument)
+{
+	struct virtio_blk_outhdr header = { .type = (uint32_t)argument[1] };
+	uint8_t status = UNANSWERED;
+	const struct virtio_buffer buffers[] = { { &header, sizeof(header), false },
+						 { data, BLOCK, header.type == VIRTIO_BLK_T_IN },
+						 { &status, 1, true } };
+
+	ask_other(VIRTIO_ID_BLOCK, (unsigned)argument[0], buffers, COUNT_OF(buffers));
+	print("%u", status);
+}
+
+static void flush_pmem(const uint64_t *argument)
+{
+	uint32_t type = 0, status = UNANSWERED;
+	const struct virtio_buffer buffers[] = { { &type, sizeof(type), false }, { &status, sizeof(status), true } };
+
+	(void)argument;
+	ask_other(VIRTIO_ID_PMEM, 0, buffers, COUNT_OF(buffers));
+	print("%u", status);
 }
 
 /* Reads DEPTH blocks at a time until a round finds only the second seed. Until then each has one seed or the other. */
@@ -328,6 +422,13 @@ static const struct {
 	{ "split ", split },
 	{ "segments ", segments },
 	{ "burst ", burst },
+	{ "decline ", decline },
+	{ "start ", start },
+	{ "answered ", count_answered },
+	{ "collect ", collect },
+	{ "stop ", stop_queue },
+	{ "other ", use_other_drive },
+	{ "pmem ", flush_pmem },
 	{ "load ", load },
 	{ "reset ", reset_in_flight },
 	{ "resize ", resize_live_queue },

@@ -188,14 +188,13 @@ static void break_rings(void)
 	}
 }
 
-/* None of this may have any effect. */
+/* None of this may do any harm. */
 static void abuse_registers(void)
 {
 	volatile uint8_t *registers = (volatile uint8_t *)victim.base;
 
 	print("%s: registers\n", kind->name);
 	virtio_write(&victim, VIRTIO_MMIO_QUEUE_SEL, kind->queue);
-	virtio_write(&victim, VIRTIO_MMIO_QUEUE_READY, 0);
 	virtio_write(&victim, VIRTIO_MMIO_QUEUE_NUM, 1);
 	virtio_write(&victim, VIRTIO_MMIO_QUEUE_USED_HIGH, 0xffff);
 	virtio_write(&victim, VIRTIO_MMIO_STATUS, VIRTIO_CONFIG_S_ACKNOWLEDGE);
@@ -211,6 +210,12 @@ static void abuse_registers(void)
 	virtio_write(&victim, PAGE_BYTES - 2, virtio_read(&victim, PAGE_BYTES - 2));
 	CHECK(virtio_read(&victim, VIRTIO_MMIO_DEVICE_ID) == kind->id);
 	expect_working();
+
+	/* A queue that was stopped stays so until a reset. */
+	virtio_write(&victim, VIRTIO_MMIO_QUEUE_SEL, kind->queue);
+	virtio_write(&victim, VIRTIO_MMIO_QUEUE_READY, 0);
+	virtio_write(&victim, VIRTIO_MMIO_QUEUE_READY, 1);
+	CHECK(virtio_read(&victim, VIRTIO_MMIO_QUEUE_READY) == 0);
 
 	virtio_write(&victim, VIRTIO_MMIO_STATUS, 0);
 	virtio_write(&victim, VIRTIO_MMIO_STATUS, VIRTIO_CONFIG_S_DRIVER_OK);

@@ -249,7 +249,6 @@ static void a_broken_ring_needs_a_reset(UNUSED void **state)
 
 static void a_live_queue_cannot_be_changed(UNUSED void **state)
 {
-	driver_write(driver, VIRTIO_MMIO_QUEUE_READY, 0);
 	driver_write(driver, VIRTIO_MMIO_QUEUE_NUM, 2);
 	driver_write(driver, VIRTIO_MMIO_QUEUE_USED_LOW, 0);
 	assert_int_equal(driver_read(driver, VIRTIO_MMIO_QUEUE_READY), 1);
@@ -269,6 +268,58 @@ static void a_reset_waits_for_requests_in_flight(UNUSED void **state)
 	driver_reset(driver);
 	assert_int_equal(request.data[request.length], VIRTIO_BLK_S_OK);
 	assert_int_equal(driver_read(driver, VIRTIO_MMIO_QUEUE_READY), 0);
+}
+
+static void a_stopped_queue_is_left_alone(UNUSED void **state)
+{
+	struct request before = make_request(VIRTIO_BLK_T_IN, 0, IMAGE_BYTES);
+	struct request after = make_request(VIRTIO_BLK_T_IN, 0, 512);
+	struct vring_used *used = driver->queues[0].ring.used;
+
+	post(before, MIB);
+	loop_run_once(&driver->loop, 0);
+	driver_write(driver, VIRTIO_MMIO_QUEUE_READY, 0);
+	while (driver_read(driver, VIRTIO_MMIO_QUEUE_READY))
+		loop_run_once(&driver->loop, -1);
+	assert_int_equal(await(before), VIRTIO_BLK_S_OK);
+
+	post(after, 512);
+	memset(used, 0x55, PAGE_BYTES);
+	driver_write(driver, VIRTIO_MMIO_QUEUE_READY, 1);
+	driver_write(driver, VIRTIO_MMIO_QUEUE_NOTIFY, 0);
+	assert_int_equal(driver_migrate(driver, make_device(), NULL), 0);
+	driver_resume(driver);
+	driver_run(driver);
+	assert_int_equal(after.data[512], 0xff);
+	for (size_t i = 0; i < PAGE_BYTES; i++)
+		assert_int_equal(((uint8_t *)used)[i], 0x55);
+	driver_activate(driver, UINT64_MAX);
+	assert_int_equal(first_word(0), 1);
+}
+
+static void the_geometry_and_the_lack_of_discard_are_shown(UNUSED void **state)
+{
+	const uint64_t features = BIT(VIRTIO_BLK_F_BLK_SIZE) | BIT(VIRTIO_BLK_F_TOPOLOGY) | BIT(VIRTIO_BLK_F_DISCARD);
+	struct virtio_blk_config space;
+
+	assert_int_equal(driver->device->offered & features, BIT(VIRTIO_BLK_F_DISCARD));
+	config.blk_size = 4096;
+	config.topology = (struct vmm_topology){ 1, 2, 3, 4 };
+	config.discard = VMM_DISCARD_OFF;
+	assert_int_equal(block_check_config(&config, NULL), 0);
+	driver_destroy(driver);
+	driver = driver_create();
+	driver_attach(driver, make_device());
+	driver_activate(driver, UINT64_MAX);
+
+	assert_int_equal(driver->device->features & features, features & ~BIT(VIRTIO_BLK_F_DISCARD));
+	virtio_config_read(driver->device, 0, &space, offsetof(struct virtio_blk_config, wce));
+	assert_int_equal(space.blk_size, 4096);
+	assert_memory_equal(&space.physical_block_exp, "\1\2\3\0\4\0\0\0", 8);
+	assert_int_equal(run_range(VIRTIO_BLK_T_DISCARD, 0, 8, 0), VIRTIO_BLK_S_UNSUPP);
+	assert_int_equal(first_word(0), 1);
+	config.blk_size = 1000;
+	assert_int_equal(block_check_config(&config, NULL), -EINVAL);
 }
 
 static void a_request_posted_before_a_snapshot_completes_after_it(UNUSED void **state)
@@ -374,6 +425,8 @@ int main(void)
 		cmocka_unit_test_setup_teardown(a_reset_waits_for_requests_in_flight, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_request_posted_before_a_snapshot_completes_after_it, set_up,
 						tear_down),
+		cmocka_unit_test_setup_teardown(a_stopped_queue_is_left_alone, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(the_geometry_and_the_lack_of_discard_are_shown, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_new_image_is_announced, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_late_acknowledgement_loses_no_interrupt, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(an_unanswered_interrupt_is_repeated_only_when_polling_ends, set_up,

@@ -125,7 +125,6 @@ static void a_flush_costs_the_whole_image(UNUSED void **state)
 	second = post(VIRTIO_PMEM_REQ_TYPE_FLUSH, 4);
 	await();
 	driver_run(driver);
-	disk_io_drain(driver->host.disk_io);
 	assert_int_equal(*second, NO_ANSWER);
 	throttle_configure(pmem_throttle(driver->device), &(struct vmm_rate_limiter){ 0 });
 	await();

@@ -10,34 +10,20 @@
 
 #include <cmocka.h>
 
-static struct loop loop;
-static struct disk_io *io;
-static struct disk_file file;
-static struct io_uring *ring;
-
-int __real_io_uring_queue_init(unsigned entries, struct io_uring *made, unsigned flags);
-int __wrap_io_uring_queue_init(unsigned entries, struct io_uring *made, unsigned flags);
-
-int __wrap_io_uring_queue_init(unsigned entries, struct io_uring *made, unsigned flags)
-{
-	ring = made;
-	return __real_io_uring_queue_init(entries, made, flags);
-}
+static struct disk disk;
+static struct io_uring *const ring = &disk.ring;
 
 static int set_up(UNUSED void **state)
 {
-	assert_int_equal(loop_init(&loop, NULL), 0);
-	assert_int_equal(disk_io_create(&loop, &io, NULL), 0);
-	assert_int_equal(disk_io_add(io, memfd_create("disk", MFD_CLOEXEC), VMM_IO_ASYNC, &file, NULL), 0);
-	assert_int_equal(file.engine, VMM_IO_ASYNC);
+	disk_init(&disk, (struct disk_image){ memfd_create("disk", MFD_CLOEXEC), -1 }, true);
+	assert_true(disk.has_ring);
 	return 0;
 }
 
 static int tear_down(UNUSED void **state)
 {
-	disk_io_destroy(io);
-	loop_destroy(&loop);
-	return close(file.fd);
+	disk_destroy(&disk);
+	return close(disk.image.fd);
 }
 
 static int submit(struct io_uring_sqe entry)
@@ -60,8 +46,7 @@ static void only_the_disk_operations_pass(UNUSED void **state)
 
 	/* Every kernel that we support knows these. */
 	for (int operation = 0; operation <= IORING_OP_TEE; operation++) {
-		int result =
-			submit((struct io_uring_sqe){ (uint8_t)operation, IOSQE_FIXED_FILE, .fd = (int)file.slot });
+		int result = submit((struct io_uring_sqe){ (uint8_t)operation, IOSQE_FIXED_FILE, .fd = 0 });
 
 		if ((result != -EACCES) != !!(allowed & BIT(operation)))
 			fail_msg("operation %d gave %d", operation, result);
@@ -80,9 +65,9 @@ static void only_registered_files_are_reached(UNUSED void **state)
 {
 	struct io_uring_sqe entry = { 0 };
 
-	io_uring_prep_write(&entry, file.fd, "x", 1, 0);
+	io_uring_prep_write(&entry, disk.image.fd, "x", 1, 0);
 	assert_int_equal(submit(entry), -EACCES);
-	entry.fd = (int)file.slot;
+	entry.fd = 0;
 	entry.flags = IOSQE_FIXED_FILE;
 	assert_int_equal(submit(entry), 1);
 }

@@ -61,12 +61,12 @@ static void run(struct session *session)
 	if (session->wild) {
 		for (int round = 0; round < WILD_ROUNDS; round++) {
 			loop_run_once(&driver->loop, 0);
-			disk_io_drain(driver->host.disk_io);
+			driver_drain(driver);
 		}
 		return;
 	}
 	do {
-		disk_io_drain(driver->host.disk_io);
+		driver_drain(driver);
 		driver_run(driver);
 	} while (driver->device->in_flight);
 	for (uint32_t i = 0; i < driver->device->queue_count; i++)

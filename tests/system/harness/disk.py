@@ -34,7 +34,7 @@ class DiskGuest(Vmm):
         prefix: Sequence[object] = (),
         **options,
     ) -> None:
-        drives = [drive(image, cache_type="Writeback", **options), *others]
+        drives = [drive(image, **{"cache_type": "Writeback"} | options), *others]
         super().__init__(image and small_config("disk", drives=drives, memory=memory), binary=binary, prefix=prefix)
         if image:
             self.expect_or_close("READY\n")

@@ -41,14 +41,12 @@ struct driver *driver_create(void)
 					     .stop_waiting = &driver->stop_waiting };
 	require(!memory_create(&driver->memory, DRIVER_RAM_BYTES, VMM_HUGE_PAGES_NONE, NULL), "no guest memory");
 	require(!loop_init(&driver->loop, NULL), "no loop");
-	require(!disk_io_create(&driver->loop, &driver->host.disk_io, NULL), "no disk IO");
 	return driver;
 }
 
 void driver_attach(struct driver *driver, struct virtio_device *device)
 {
 	driver->device = device;
-	require(!disk_io_start(driver->host.disk_io, (struct thread_hook){ 0 }, NULL), "no disk workers");
 }
 
 void driver_destroy(struct driver *driver)
@@ -57,7 +55,6 @@ void driver_destroy(struct driver *driver)
 		driver_pause(driver);
 		driver->device->ops->destroy(driver->device);
 	}
-	disk_io_destroy(driver->host.disk_io);
 	loop_destroy(&driver->loop);
 	memory_destroy(&driver->memory);
 	free(driver);
@@ -211,10 +208,15 @@ bool driver_needs_reset(struct driver *driver)
 	return driver_read(driver, VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_NEEDS_RESET;
 }
 
+void driver_drain(struct driver *driver)
+{
+	if (driver->device->ops->drain)
+		driver->device->ops->drain(driver->device);
+}
+
 void driver_pause(struct driver *driver)
 {
 	virtio_pause(driver->device);
-	disk_io_drain(driver->host.disk_io);
 	virtio_settle(driver->device);
 }
 

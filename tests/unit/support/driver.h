@@ -5,7 +5,6 @@
 #pragma once
 
 #include "devices/virtio/device.h"
-#include "io/disk.h"
 
 #define DRIVER_RAM_BYTES (64 * MIB)
 
@@ -39,7 +38,7 @@ struct driver {
 
 struct driver *driver_create(void);
 
-/* Takes the device over, and starts the disk workers if it needs them. */
+/* Takes the device over. */
 void driver_attach(struct driver *driver, struct virtio_device *device);
 void driver_destroy(struct driver *driver);
 
@@ -71,6 +70,9 @@ void driver_run(struct driver *driver);
 bool driver_take(struct driver *driver, unsigned queue, struct vring_used_elem *used, int timeout_ms);
 
 bool driver_needs_reset(struct driver *driver);
+
+/* Waits for the requests in flight. */
+void driver_drain(struct driver *driver);
 
 /* What the machine does for a pause and a resume. */
 void driver_pause(struct driver *driver);
