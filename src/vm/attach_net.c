@@ -95,11 +95,24 @@ static int net_check(struct vmm *vm, struct vm_device *device, const struct vm_d
 	return error_blame(error, check_tap(vm, config->host_dev_name, old, error), "host_dev_name");
 }
 
-/* Returns the descriptor. */
-static int open_tap(const char *name, const struct vm_device *old, struct vmm_error *error)
+/* The interface that has this tap open, or NULL. vm may be NULL. */
+static const struct vm_device *tap_holder(const struct vmm *vm, const char *name)
 {
-	if (old && uses_tap(old, name))
-		return fd_duplicate(((const struct vmm_net *)old->config)->fd, error);
+	for (uint32_t i = 0; vm && i < vm->device_count; i++)
+		if (vm->devices[i].is_open && uses_tap(&vm->devices[i], name))
+			return &vm->devices[i];
+	return NULL;
+}
+
+/* Returns the descriptor. A tap can be opened only once, so it is shared with the interface that this one replaces. */
+static int open_tap(const struct vmm *vm, const char *name, struct vmm_error *error)
+{
+	const struct vm_device *holder = tap_holder(vm, name);
+
+	if (!holder)
+		holder = tap_holder(vm->replaces, name);
+	if (holder)
+		return fd_duplicate(((const struct vmm_net *)holder->config)->fd, error);
 	return error_blame(error, net_tap_open(name, error), "host_dev_name");
 }
 
@@ -115,10 +128,10 @@ static int adopt_descriptor(const struct vmm_net *config, struct vmm_error *erro
 	return error_blame(error, net_tap_adopt(config->fd, error), "fd");
 }
 
-static int net_open(UNUSED struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+static int net_open(struct vmm *vm, struct vm_device *device, UNUSED struct vm_device *old, struct vmm_error *error)
 {
 	struct vmm_net *config = device->config;
-	int fd = config->backend == VMM_NET_TAP ? open_tap(config->host_dev_name, old, error)
+	int fd = config->backend == VMM_NET_TAP ? open_tap(vm, config->host_dev_name, error)
 						: adopt_descriptor(config, error);
 
 	if (fd < 0)

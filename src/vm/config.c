@@ -159,10 +159,33 @@ static int check_boot(const struct vmm_boot *boot, struct vmm_error *error)
 	return boot->boot_args ? cmdline_init(&line, boot->boot_args, error) : 0;
 }
 
+/* Changes vm->kernel_fd and vm->initrd_fd only if both files open. */
+static int open_boot_files(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *error)
+{
+	AUTO_CLOSE int kernel_fd = fd_open_file(boot->kernel_image_path, O_RDONLY, error);
+	int initrd_fd = -1;
+
+	if (kernel_fd < 0)
+		return error_blame(error, kernel_fd, "kernel_image_path");
+	if (boot->initrd_path) {
+		initrd_fd = fd_open_file(boot->initrd_path, O_RDONLY, error);
+		if (initrd_fd < 0)
+			return error_blame(error, initrd_fd, "initrd_path");
+	}
+	fd_close(&vm->kernel_fd);
+	fd_close(&vm->initrd_fd);
+	vm->kernel_fd = fd_take(&kernel_fd);
+	vm->initrd_fd = initrd_fd;
+	return 0;
+}
+
+int vm_open_boot(struct vmm *vm, struct vmm_error *error)
+{
+	return open_boot_files(vm, vm->boot, error);
+}
+
 int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *error)
 {
-	AUTO_CLOSE int kernel_fd = -1;
-	AUTO_CLOSE int initrd_fd = -1;
 	AUTO_FREE void *initrd = NULL;
 	struct vmm_boot config, *copy;
 	int result = admit(vm, "the kernel", &config, sizeof(config), boot, "vmm_boot", error);
@@ -171,14 +194,6 @@ int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *
 		result = check_boot(&config, error);
 	if (result < 0)
 		return result;
-	kernel_fd = fd_open_file(config.kernel_image_path, O_RDONLY, error);
-	if (kernel_fd < 0)
-		return error_blame(error, kernel_fd, "kernel_image_path");
-	if (config.initrd_path) {
-		initrd_fd = fd_open_file(config.initrd_path, O_RDONLY, error);
-		if (initrd_fd < 0)
-			return error_blame(error, initrd_fd, "initrd_path");
-	}
 	if (config.initrd_data) {
 		initrd = malloc(max_u64(config.initrd_size, 1));
 		if (!initrd)
@@ -188,11 +203,15 @@ int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *
 	copy = state_clone(&boot_config_table, &config, sizeof(config));
 	if (!copy)
 		return error_no_memory(error);
+	result = vm->only_for_show ? 0 : open_boot_files(vm, copy, error);
+	if (result < 0) {
+		free(copy);
+		return result;
+	}
 
-	clear_boot(vm);
+	free(vm->boot);
+	free(vm->initrd);
 	vm->boot = copy;
-	vm->kernel_fd = fd_take(&kernel_fd);
-	vm->initrd_fd = fd_take(&initrd_fd);
 	vm->initrd = initrd;
 	initrd = NULL;
 	return 0;

@@ -98,9 +98,26 @@ static int prepare(struct vmm *vm, struct vm_device *device, const void *config,
 	return kind->check ? kind->check(vm, device, *old, error) : 0;
 }
 
+static int open_device(struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+{
+	int result = 0;
+
+	if (!old && vm->replaces)
+		old = vm_device_find(vm->replaces, device->kind, device->id);
+	if (device->kind->open)
+		result = device->kind->open(vm, device, old, error);
+	device->is_open = result >= 0;
+	return result;
+}
+
+int vm_device_open(struct vmm *vm, struct vm_device *device, struct vmm_error *error)
+{
+	return open_device(vm, device, NULL, error);
+}
+
 static void release(struct vmm *vm, struct vm_device *device)
 {
-	if (device->kind->close && !vm->only_for_show)
+	if (device->kind->close && device->is_open)
 		device->kind->close(vm, device);
 	free(device->config);
 }
@@ -120,8 +137,8 @@ int vm_device_add(struct vmm *vm, const struct device_kind *kind, const void *co
 	struct vm_device *place = NULL;
 	int result = prepare(vm, &device, config, &place, error);
 
-	if (!result && kind->open && !vm->only_for_show)
-		result = kind->open(vm, &device, place, error);
+	if (!result && !vm->only_for_show)
+		result = open_device(vm, &device, place, error);
 	if (result < 0) {
 		free(device.config);
 		return result;

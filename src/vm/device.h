@@ -55,11 +55,11 @@ struct vm_device {
 	const char *id; /* within config; NULL for a kind without ids */
 	void *config;
 	void *host;
+	bool is_open;
 	struct virtio_device *virtio; /* from the start on */
 };
 
-/* The table of kinds, in the order of the devices' addresses. Snapshots of release 1 rely on it: add rows at the end.
- */
+/* The table of kinds, in the order of the devices' addresses. Older snapshots rely on it: add rows at the end. */
 #define DEVICE_KINDS(ROW)                                                                                              \
 	ROW(drive_kind)                                                                                                \
 	ROW(net_kind)                                                                                                  \
@@ -85,6 +85,9 @@ int vm_device_set(struct vmm *vm, const struct device_kind *kind, const void *co
  * caller's. */
 int vm_device_add(struct vmm *vm, const struct device_kind *kind, const void *config, void *host,
 		  struct vmm_error *error);
+
+/* Opens a device that a draft has only checked. */
+int vm_device_open(struct vmm *vm, struct vm_device *device, struct vmm_error *error);
 
 /* id is ignored for a kind without ids. Returns NULL if there is no such device. */
 struct vm_device *vm_device_find(struct vmm *vm, const struct device_kind *kind, const char *id);

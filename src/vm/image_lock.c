@@ -27,6 +27,15 @@ static int take_lock(const char *path, int fd, struct vmm_error *error)
 			 path);
 }
 
+/* A lock belongs to the open file, so a draft shares its VM's through a duplicate. */
+static int share_or_take_lock(const struct vmm *other, const char *path, int fd, struct vmm_error *error)
+{
+	for (size_t i = 0; other && i < ARRAY_SIZE(other->locks); i++)
+		if (other->locks[i].holders && file_same(other->locks[i].fd, fd))
+			return fd_duplicate(other->locks[i].fd, error);
+	return take_lock(path, fd, error);
+}
+
 int vm_lock_image(struct vmm *vm, const char *path, int fd, struct vmm_error *error)
 {
 	struct image_lock *spare = NULL;
@@ -40,7 +49,9 @@ int vm_lock_image(struct vmm *vm, const char *path, int fd, struct vmm_error *er
 			return entry->fd;
 		}
 	}
-	lock = spare ? take_lock(path, fd, error) : error_set(error, EMFILE, "too many images are locked");
+	if (!spare)
+		return error_set(error, EMFILE, "too many images are locked");
+	lock = share_or_take_lock(vm->replaces, path, fd, error);
 	if (lock >= 0)
 		*spare = (struct image_lock){ lock, 1 };
 	return lock;

@@ -51,6 +51,10 @@ void vmm_destroy(struct vmm *vm)
 {
 	if (!vm)
 		return;
+	if (vm->replaces)
+		vm->replaces->draft = NULL;
+	if (vm->draft)
+		vm->draft->replaces = NULL;
 	if (vm->machine && userfault_is_lost(&vm->machine->userfault)) {
 		/* Threads may be stuck on a page, so nothing that they could touch again may be freed. */
 		vm_remove_vsock_socket(vm);

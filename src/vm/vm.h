@@ -30,7 +30,9 @@ struct vmm {
 	uint32_t device_count;
 	struct image_lock locks[VMM_MAX_DEVICES + 1];
 
-	bool only_for_show; /* it holds a snapshot's configuration: its devices open nothing */
+	bool only_for_show; /* a draft, or a snapshot's configuration: its settings are checked, and open nothing */
+	struct vmm *replaces; /* a draft's VM, with which it shares locks, taps and sockets */
+	struct vmm *draft;    /* the other way */
 	enum vmm_state state;
 	struct machine *machine;
 	int exit_event;
@@ -43,6 +45,12 @@ struct vmm {
 /* Each fails with a message that says that the call comes too late, or too early. */
 int vm_require_new(const struct vmm *vm, const char *what, struct vmm_error *error);
 int vm_require_started(const struct vmm *vm, struct vmm_error *error);
+
+/* Refuses to start a draft that is not open, and a VM that shares what it holds with a draft. */
+int vm_require_whole(const struct vmm *vm, struct vmm_error *error);
+
+/* Opens the kernel and the initrd that a draft has only named. */
+int vm_open_boot(struct vmm *vm, struct vmm_error *error);
 
 /* Drops the kernel, the CPU template, the metadata service and the devices. */
 void vm_clear_config(struct vmm *vm);
