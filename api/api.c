@@ -2,39 +2,32 @@
 
 #include "api/routes.h"
 
-int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error)
+int api_set_defaults(const struct api *api, struct vmm_error *error)
 {
 	struct vmm_serial serial = {
 		.size = sizeof(serial),
 		.output_fd = api->console_output,
 		.input_fd = api->console_input,
 	};
-	struct vmm_machine machine;
-	struct vmm *made;
-	int result = vmm_create(&api->options, &made, error);
+	struct vmm_machine machine = *vmm_get_config(api->vm)->machine;
+	int result;
 
-	if (result < 0)
-		return result;
-	machine = *vmm_get_config(made)->machine;
 	machine.boot_timer = api->boot_timer;
-	result = vmm_set_machine(made, &machine, error);
-	if (!result)
-		result = vmm_set_serial(made, &serial, error);
-	if (result < 0)
-		vmm_destroy(made);
-	else
-		*vm = made;
-	return result;
+	result = vmm_set_machine(api->vm, &machine, error);
+	return result < 0 ? result : vmm_set_serial(api->vm, &serial, error);
 }
 
 int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error)
 {
+	int result;
+
 	api->metrics = (struct metrics){ .fd = -1 };
 	mmds_store_init(&api->metadata, metadata_limit);
 	api->route_counts = calloc(routes_count(), sizeof(*api->route_counts));
 	if (!api->route_counts)
 		return error_no_memory(error);
-	return api_new_vm(api, &api->vm, error);
+	result = vmm_create(&api->options, &api->vm, error);
+	return result < 0 ? result : api_set_defaults(api, error);
 }
 
 void api_close(struct api *api)

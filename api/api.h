@@ -38,8 +38,8 @@ int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error);
 /* Stops the guest and frees everything, after a failed api_open too. */
 void api_close(struct api *api);
 
-/* Makes a handle with nothing but the settings that come from the command line. */
-int api_new_vm(const struct api *api, struct vmm **vm, struct vmm_error *error);
+/* Gives a new api->vm the settings that come from the command line. */
+int api_set_defaults(const struct api *api, struct vmm_error *error);
 
 /* Boots the VM, or restores it if snapshot is not NULL. */
 int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error);

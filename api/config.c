@@ -1,19 +1,52 @@
 /*
- * Each section of a configuration is the body of a route, and goes through that route's handler.
+ * A whole configuration is all or nothing. It is built on a draft, which takes the place of the VM only at the end:
  *
- * PUT /vm/config is all or nothing, and the library has no way to take a device away. So the new configuration is
- * built on a new handle, which replaces the old one only once all is well.
+ *	1. The sections that are settings go through their handlers, which check them. Nothing of the host is touched.
+ *	2. The log and the metrics get their files.
+ *	3. The draft is opened: it takes its images, locks, taps and socket, or shares them with the VM.
+ *	4. A snapshot is loaded, if there is one.
+ *
+ * A config file does step 2 first, so that its log says why the process ends.
  */
 #include "api/config.h"
+
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "api/logger.h"
 #include "api/section.h"
 #include "base/fd.h"
 
+/* A configuration's JSON, section by section. */
+struct parts {
+	json_t *bodies[SECTION_COUNT]; /* NULL for a section that is absent */
+};
+
 struct walk {
 	struct api *api;
 	const struct section *section;
 };
+
+/* The log and the metrics as they were, to go back to. */
+struct outputs {
+	struct logger_settings logger;
+	bool had_metrics;
+	const char *new_files[2]; /* NULL for one that was there already */
+};
+
+static int split(json_t *object, struct parts *parts, struct vmm_error *error)
+{
+	struct field fields[SECTION_COUNT + 2] = {
+		[SECTION_COUNT] = { "memory-hotplug", .type = FIELD_UNSUPPORTED, .reason = NO_MEMORY_HOTPLUG },
+		{ .flags = OTHERS_IGNORED },
+	};
+
+	for (size_t i = 0; i < SECTION_COUNT; i++)
+		fields[i] = (struct field){ sections[i]->key, .offset = (uint16_t)(i * sizeof(json_t *)), FIELD_JSON };
+	*parts = (struct parts){ 0 };
+	return schema_decode(fields, object, parts, error);
+}
 
 static int put_section(void *context, json_t *body, struct vmm_error *error)
 {
@@ -22,38 +55,171 @@ static int put_section(void *context, json_t *body, struct vmm_error *error)
 	return walk->section->put(&(struct call){ .api = walk->api, .body = body }, error);
 }
 
-static int apply(struct api *api, json_t *document, struct vmm_error *error)
+static int apply(struct api *api, const struct parts *parts, enum section_stage stage, struct vmm_error *error)
 {
-	struct field fields[SECTION_COUNT + 2] = {
-		[SECTION_COUNT] = { "memory-hotplug", .type = FIELD_UNSUPPORTED, .reason = NO_MEMORY_HOTPLUG },
-		{ .flags = OTHERS_IGNORED },
-	};
-	json_t *bodies[SECTION_COUNT] = { 0 };
-	int result;
-
-	for (size_t i = 0; i < SECTION_COUNT; i++)
-		fields[i] = (struct field){ sections[i]->key, .offset = (uint16_t)(i * sizeof(json_t *)), FIELD_JSON };
-	result = schema_decode(fields, document, bodies, error);
+	int result = 0;
 
 	for (size_t i = 0; i < SECTION_COUNT && !result; i++) {
 		struct walk walk = { api, sections[i] };
+		json_t *body = parts->bodies[i];
 
+		if (!body || sections[i]->stage != stage)
+			continue;
 		if (sections[i]->is_list)
-			result = schema_each(sections[i]->key, bodies[i], put_section, &walk, error);
-		else if (bodies[i])
-			result = schema_within(sections[i]->key, put_section(&walk, bodies[i], error), error);
+			result = schema_each(sections[i]->key, body, put_section, &walk, error);
+		else
+			result = schema_within(sections[i]->key, put_section(&walk, body, error), error);
 	}
 	return result;
 }
 
-int config_run_file(struct api *api, const char *path, struct vmm_error *error)
+/* Of two items with one id, the later one counts. */
+static size_t index_of(const struct section *section, const json_t *list, const char *id)
 {
-	json_auto_t *document = NULL;
-	int result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &document, error);
+	size_t index = json_array_size(list) - 1;
+
+	while (index && strcmp(json_string_value(json_object_get(json_array_get(list, index), section->fields[0].name)),
+			       id) != 0)
+		index--;
+	return index;
+}
+
+static bool section_has(const struct section *section, const struct vmm_config *config, const void *wanted)
+{
+	for (size_t i = 0; section_item(section, config, i); i++)
+		if (section_item(section, config, i) == wanted)
+			return true;
+	return false;
+}
+
+/* An error names the place in the document of the setting that could not be opened. */
+static int open_draft(struct vmm *draft, const struct parts *parts, struct vmm_error *error)
+{
+	const void *item;
+	int result = vmm_draft_open(draft, &item, error);
+
+	for (size_t i = 0; i < SECTION_COUNT && result < 0; i++) {
+		const struct section *section = sections[i];
+
+		if (!section_has(section, vmm_get_config(draft), item))
+			continue;
+		if (!section->is_list)
+			return schema_within(section->key, result, error);
+		return schema_within_item(section->key,
+					  index_of(section, parts->bodies[i], section_item_id(section, item)), result,
+					  error);
+	}
+	return result;
+}
+
+/* The path under key, unless something is there already. */
+static const char *file_to_be_made(const json_t *body, const char *key)
+{
+	const char *path = json_string_value(json_object_get(body, key));
+	struct stat status;
+
+	return path && lstat(path, &status) < 0 && errno == ENOENT ? path : NULL;
+}
+
+static int outputs_keep(struct outputs *outputs, const struct api *api, const struct parts *parts,
+			struct vmm_error *error)
+{
+	outputs->had_metrics = api->metrics.fd >= 0;
+	outputs->new_files[0] = file_to_be_made(parts->bodies[NUMBER_OF_logger_section], "log_path");
+	outputs->new_files[1] = file_to_be_made(parts->bodies[NUMBER_OF_metrics_section], "metrics_path");
+	return logger_copy(&outputs->logger, error);
+}
+
+static void outputs_go_back(const struct outputs *outputs, struct api *api)
+{
+	logger_adopt(&outputs->logger);
+	if (!outputs->had_metrics)
+		metrics_close(&api->metrics);
+	for (size_t i = 0; i < ARRAY_SIZE(outputs->new_files); i++)
+		if (outputs->new_files[i])
+			unlink(outputs->new_files[i]);
+}
+
+/* Steps 3 and 4. */
+static int take_effect(struct api *api, const struct parts *parts, struct vmm_error *error)
+{
+	int result = open_draft(api->vm, parts, error);
 
 	if (result < 0)
 		return result;
-	result = apply(api, document, error);
+	api_note_vsock(api);
+	return apply(api, parts, STAGE_START, error);
+}
+
+/* Steps 2 to 4. */
+static int take_effect_or_none(struct api *api, const struct parts *parts, struct vmm_error *error)
+{
+	struct outputs outputs;
+	int result = outputs_keep(&outputs, api, parts, error);
+
+	if (result < 0)
+		return result;
+	result = apply(api, parts, STAGE_OUTPUT, error);
+	if (!result)
+		result = take_effect(api, parts, error);
+	if (result < 0)
+		outputs_go_back(&outputs, api);
+	else
+		fd_close(&outputs.logger.fd);
+	return result;
+}
+
+/* Does step 1 and then the rest. While it runs, api->vm is the draft. After a failure it is the VM again. */
+static int replace(struct api *api, const struct parts *parts,
+		   int (*rest)(struct api *api, const struct parts *parts, struct vmm_error *error),
+		   struct vmm_error *error)
+{
+	struct vmm *old = api->vm;
+	struct vmm *draft;
+	bool had_machine = api->machine_set;
+	int result = vmm_draft_create(old, &draft, error);
+
+	if (result < 0)
+		return result;
+	api->vm = draft;
+	api->machine_set = false;
+	result = api_set_defaults(api, error);
+	if (!result)
+		result = apply(api, parts, STAGE_SETTINGS, error);
+	if (!result)
+		result = rest(api, parts, error);
+	if (!result) {
+		vmm_destroy(old);
+		return 0;
+	}
+	api->vm = old;
+	api->machine_set = had_machine;
+	vmm_destroy(draft);
+	api_note_vsock(api);
+	return result;
+}
+
+int put_config(struct call *call, struct vmm_error *error)
+{
+	struct parts parts;
+	int result = split(call->body, &parts, error);
+
+	return result < 0 ? result : replace(call->api, &parts, take_effect_or_none, error);
+}
+
+int config_run_file(struct api *api, const char *path, struct vmm_error *error)
+{
+	json_auto_t *object = NULL;
+	struct parts parts;
+	int result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &object, error);
+
+	if (result < 0)
+		return result;
+	result = split(object, &parts, error);
+	if (!result)
+		result = apply(api, &parts, STAGE_OUTPUT, error);
+	if (!result)
+		result = replace(api, &parts, take_effect, error);
 	api_resume_if_owed(api);
 	if (!result && api_started(api))
 		return 0;
@@ -97,73 +263,4 @@ json_t *config_encode(const struct vmm_config *config)
 int get_config(struct call *call, struct vmm_error *error)
 {
 	return call_reply(call, config_encode(call_config(call)), error);
-}
-
-/* Puts a new handle, configured by the document, in the place of api->vm. On failure nothing has changed. */
-static int replace(struct api *api, json_t *document, struct vmm_error *error)
-{
-	struct vmm *old = api->vm;
-	bool had_machine = api->machine_set;
-	bool had_metrics = api->metrics.fd >= 0;
-	struct logger_settings logger;
-	int result = logger_copy(&logger, error);
-
-	if (result < 0)
-		return result;
-	api->machine_set = false;
-	result = api_new_vm(api, &api->vm, error);
-	if (!result)
-		result = apply(api, document, error);
-
-	if (!result) {
-		vmm_destroy(old);
-		fd_close(&logger.fd);
-	} else {
-		if (api->vm != old)
-			vmm_destroy(api->vm);
-		api->vm = old;
-		api->machine_set = had_machine;
-		logger_adopt(&logger);
-		if (!had_metrics)
-			metrics_close(&api->metrics);
-	}
-	api_note_vsock(api);
-	return result;
-}
-
-/* Lets go of the images, taps and socket in use, then tries again; after a failure it takes them back. */
-static int replace_after_release(struct api *api, json_t *document, struct vmm_error *error)
-{
-	const struct vmm_config *config = vmm_get_config(api->vm);
-	json_auto_t *earlier = config_encode(config);
-	struct vmm_error lost;
-	struct vmm *bare = NULL;
-	int result = api_new_vm(api, &bare, error);
-
-	if (!config->boot)
-		json_object_del(earlier, "boot-source");
-	if (!api->machine_set)
-		json_object_del(earlier, "machine-config");
-	if (!result && config->cpu)
-		result = vmm_set_cpu(bare, config->cpu, error);
-	if (result < 0 || !earlier) {
-		vmm_destroy(bare);
-		return result < 0 ? result : error_no_memory(error);
-	}
-	vmm_destroy(api->vm);
-	api->vm = bare;
-
-	result = replace(api, document, error);
-	if (result < 0 && apply(api, earlier, &lost) < 0)
-		return error_prefix(error, result, "the earlier configuration is lost (%.200s), and", lost.message);
-	return result;
-}
-
-int put_config(struct call *call, struct vmm_error *error)
-{
-	int result = replace(call->api, call->body, error);
-
-	if (result == -EBUSY || result == -EADDRINUSE || result == -EAGAIN)
-		result = replace_after_release(call->api, call->body, error);
-	return result;
 }

@@ -55,6 +55,14 @@ int schema_within(const char *key, int result, struct vmm_error *error)
 	return result;
 }
 
+int schema_within_item(const char *key, size_t index, int result, struct vmm_error *error)
+{
+	char place[MAX_KEY_SHOWN];
+
+	snprintf(place, sizeof(place), "%s[%zu]", key, index);
+	return schema_within(place, result, error);
+}
+
 int schema_mismatch(const char *expected, const json_t *found, struct vmm_error *error)
 {
 	static const char kinds[][40] = {
@@ -214,12 +222,9 @@ int schema_each(const char *key, json_t *list, int (*visit)(void *context, json_
 		return schema_within(key, schema_mismatch("a list", list, error), error);
 	for (size_t i = 0; i < json_array_size(list); i++) {
 		int result = visit(context, json_array_get(list, i), error);
-		char place[MAX_KEY_SHOWN];
 
-		if (result < 0) {
-			snprintf(place, sizeof(place), "%s[%zu]", key, i);
-			return schema_within(place, result, error);
-		}
+		if (result < 0)
+			return schema_within_item(key, i, result, error);
 	}
 	return 0;
 }

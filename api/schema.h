@@ -70,5 +70,8 @@ int schema_mismatch(const char *expected, const json_t *found, struct vmm_error 
 /* If result is an error, puts key at the head of its path: "key.field: message". Returns result. */
 int schema_within(const char *key, int result, struct vmm_error *error);
 
+/* The same for an item of a list: "key[index].field: message". */
+int schema_within_item(const char *key, size_t index, int result, struct vmm_error *error);
+
 /* Makes the field at fault part of the message, if schema_within has not. Returns result. */
 int schema_name_field(int result, struct vmm_error *error);

@@ -316,6 +316,21 @@ struct vmm_config {
 /* The result is the handle's, and holds until a call changes the VM. Its parts may be passed to that call. */
 const struct vmm_config *vmm_get_config(struct vmm *vm);
 
+/*
+ * A draft replaces a VM's whole configuration, or leaves it as it is. It is a second handle with vm's options and
+ * nothing set. Its setters check and keep their settings but open nothing, so a device's descriptor has to stay open
+ * until vmm_draft_open. In the end, destroy the one of the two that you do not want; the other is then an ordinary VM.
+ * Until then they count as one handle for threads, and vm cannot start.
+ *
+ *	-EBUSY		vm has started, has a draft already, or is one
+ */
+int vmm_draft_create(struct vmm *vm, struct vmm **draft, struct vmm_error *error);
+
+/* Opens the draft's files and takes its locks, taps and sockets, sharing those that its VM holds. The draft can then
+ * start or load a snapshot. The errors are the setters'. If at_fault is not NULL, it gets the struct from
+ * vmm_get_config that could not be opened. What was opened before that stays open, until vmm_destroy. */
+int vmm_draft_open(struct vmm *draft, const void **at_fault, struct vmm_error *error);
+
 /* ---- Running ---- */
 
 /* Boots the guest and returns. After a failure the VM can be configured and started again. */

@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <linux/serial_reg.h>
 #include <linux/virtio_mmio.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 
@@ -78,10 +80,14 @@ static int add_serial(struct machine *machine, struct vmm_error *error)
 	int result;
 
 	if (config->serial_out_path) {
+		struct stat status;
+		bool is_new = lstat(config->serial_out_path, &status) < 0;
+
 		host.output_fd = open_serial_file(config->serial_out_path, error);
 		if (host.output_fd < 0)
 			return host.output_fd;
 		machine->serial_file = host.output_fd;
+		machine->made_serial_file = is_new;
 	}
 	result = serial_init(&machine->serial, &host, error);
 	if (result < 0)
@@ -158,9 +164,12 @@ static void on_entering(struct vcpu_group *group)
 
 int machine_create(struct vmm *vm, struct vmm_error *error)
 {
-	struct machine *machine = calloc(1, sizeof(*machine));
-	int result;
+	struct machine *machine;
+	int result = vm_require_whole(vm, error);
 
+	if (result < 0)
+		return result;
+	machine = calloc(1, sizeof(*machine));
 	if (!machine)
 		return error_no_memory(error);
 	vm->machine = machine;
@@ -357,6 +366,8 @@ void machine_destroy(struct vmm *vm)
 	if (machine->has_i8042)
 		i8042_destroy(&machine->i8042);
 	fd_close(&machine->serial_file);
+	if (machine->made_serial_file && vm->state == VMM_NOT_STARTED)
+		unlink(vm->serial->serial_out_path);
 	if (machine->has_loop)
 		loop_destroy(&machine->loop);
 	userfault_close(&machine->userfault);

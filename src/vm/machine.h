@@ -41,6 +41,7 @@ struct machine {
 	bool has_loop;
 	bool has_serial;
 	bool has_i8042;
+	bool made_serial_file; /* so a failed start removes it again */
 
 	/* What follows from the guest's command line. Snapshots keep it. */
 	bool pic_only;       /* it uses no IOAPIC, so devices have fewer lines */

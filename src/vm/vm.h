@@ -30,7 +30,7 @@ struct vmm {
 	uint32_t device_count;
 	struct image_lock locks[VMM_MAX_DEVICES + 1];
 
-	bool only_for_show; /* a draft, or a snapshot's configuration: its settings are checked, and open nothing */
+	bool only_for_show;   /* a draft, or a snapshot's configuration: its settings are checked, and open nothing */
 	struct vmm *replaces; /* a draft's VM, with which it shares locks, taps and sockets */
 	struct vmm *draft;    /* the other way */
 	enum vmm_state state;

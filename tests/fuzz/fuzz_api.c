@@ -39,7 +39,7 @@ int __wrap_unlink(const char *path)
 	return serving ? 0 : __real_unlink(path);
 }
 
-/* Any other path is taken, which also makes PUT /vm/config let go of the old configuration and put it back. */
+/* Any other path is taken, so that a draft fails while it is being opened. */
 int __wrap_unix_listen(const char *path, struct vmm_error *error)
 {
 	return strcmp(path, "vsock") == 0 ? fd_event(error) : error_set(error, EADDRINUSE, "taken");

@@ -247,7 +247,7 @@ def test_a_refused_put_config_changes_nothing(whole, vm, tmp_path, overlapping):
     assert "pmem[0].path_on_host: this key is required" in vm.api.refused("PUT", "/vm/config", wrong)
     assert vm.api.get("/vm/config") == before
     assert (tmp_path / "vsock").is_socket() and not (tmp_path / "other").exists()
-    assert (tmp_path / "log").read_text() == ""
+    assert not (tmp_path / "log").exists()
     vm.api.put("/metrics", {"metrics_path": tmp_path / "metrics"})
 
 
