@@ -1,9 +1,18 @@
-/* The keys and routes of drives.
- * A PATCH changes only the buckets that it gives, so it is decoded over the limiter in force. */
+/* The keys and routes of drives. */
 #include "api/section.h"
 
 static const char *const cache_names[] = { [VMM_CACHE_WRITEBACK] = "Writeback", [VMM_CACHE_UNSAFE] = "Unsafe", NULL };
 static const char *const engine_names[] = { [VMM_IO_ASYNC] = "Async", [VMM_IO_SYNC] = "Sync", NULL };
+
+static const struct field topology_fields[] = {
+	FIELD(vmm_topology, physical_block_exp, .max = UINT8_MAX),
+	FIELD(vmm_topology, alignment_offset, .max = UINT8_MAX),
+	FIELD(vmm_topology, min_io_size, .max = UINT16_MAX),
+	FIELD(vmm_topology, opt_io_size),
+	{ 0 },
+};
+
+_Static_assert(VMM_DISCARD_ON == 1 && VMM_DISCARD_OFF == 2, "as FIELD_TRISTATE has them");
 
 static const struct field drive_fields[] = {
 	FIELD(vmm_drive, drive_id, .flags = REQUIRED),
@@ -15,6 +24,9 @@ static const struct field drive_fields[] = {
 	FIELD(vmm_drive, cache_type, .flags = NOT_NULL, .names = cache_names),
 	FIELD(vmm_drive, io_engine, .names = engine_names),
 	FIELD(vmm_drive, rate_limiter),
+	FIELD(vmm_drive, blk_size, .flags = ZERO_IS_ABSENT),
+	FIELD_AS(FIELD_OBJECT, vmm_drive, topology, .flags = ZERO_IS_ABSENT, .fields = topology_fields),
+	FIELD_AS(FIELD_TRISTATE, vmm_drive, discard, .flags = ZERO_IS_ABSENT),
 	FIELD(vmm_drive, direct, .flags = ZERO_IS_ABSENT),
 	FIELD(vmm_drive, shared, .flags = ZERO_IS_ABSENT),
 	FIELD(vmm_drive, ephemeral, .flags = ZERO_IS_ABSENT),
@@ -29,6 +41,7 @@ static int put_drive(struct call *call, struct vmm_error *error)
 	return result < 0 ? result : vmm_set_drive(call->api->vm, &drive, error);
 }
 
+/* A PATCH changes only the buckets that it gives, so it is decoded over the limiter in force. */
 static int patch_drive(struct call *call, struct vmm_error *error)
 {
 	static const struct field fields[] = {

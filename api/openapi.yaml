@@ -490,6 +490,18 @@ components:
           default: Unsafe
         io_engine: {type: string, enum: [Async, Sync], default: Async}
         rate_limiter: *limiter
+        blk_size: {type: integer, nullable: true, default: 512, description: A power of two from 512 to 65536.}
+        topology:
+          description: Hints for the guest, in units of blk_size.
+          type: object
+          nullable: true
+          additionalProperties: false
+          properties:
+            physical_block_exp: {type: integer, minimum: 0, maximum: 255}
+            alignment_offset: {type: integer, minimum: 0, maximum: 255}
+            min_io_size: {type: integer, minimum: 0, maximum: 65535}
+            opt_io_size: {type: integer, minimum: 0, maximum: 4294967295}
+        discard: {type: boolean, nullable: true, default: true, description: The guest may punch holes in the image.}
         direct: {<<: *added, description: Bypass the host's page cache.}
         shared: &shared {<<: *added, description: Let other VMs write to the image too.}
         ephemeral: &ephemeral {<<: *added, description: Work on a private copy that vanishes with the VM.}

@@ -25,6 +25,35 @@ static const struct field limiter_fields[] = {
 	{ 0 },
 };
 
+/* Words that other releases of Firecracker know. first_key tells which object they stand in. */
+static const struct {
+	char first_key[16];
+	char word[24];
+	char cure[56];
+} successors[] = {
+	{ "drive_id", "permissions", "give is_read_only" },
+	{ "drive_id", "state", "a drive that is set is attached, so leave it out" },
+	{ "drive_id", "direct_io", "give direct" },
+	{ "drive_id", "num_queues", "a drive has one queue, so leave it out" },
+	{ "iface_id", "allow_mmds_requests", "name the interface in PUT /mmds/config" },
+	{ "iface_id", "state", "an interface that is set is attached, so leave it out" },
+	{ "vcpu_count", "ht_enabled", "give smt" },
+	{ "log_path", "log_fifo", "give log_path" },
+	{ "log_path", "metrics_fifo", "give metrics_path in PUT /metrics" },
+	{ "log_path", "options", "give track_dirty_pages in PUT /machine-config" },
+	{ "metrics_path", "metrics_fifo", "give metrics_path" },
+	{ "action_type", "payload", "change a drive with PATCH /drives/ID" },
+	{ "action_type", "BlockDeviceRescan", "change a drive with PATCH /drives/ID" },
+};
+
+static const char *cure_for(const struct field *first, const char *word)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(successors) && first->name; i++)
+		if (strcmp(successors[i].first_key, first->name) == 0 && strcmp(successors[i].word, word) == 0)
+			return successors[i].cure;
+	return NULL;
+}
+
 /* A message that grows too long loses its middle: its end holds the cause. */
 static void prepend(struct vmm_error *error, const char *key, const char *separator)
 {
@@ -89,6 +118,7 @@ static void list_name(struct vmm_error *error, bool first, const char *name)
 
 static int decode_name(const struct field *field, const json_t *value, uint32_t *member, struct vmm_error *error)
 {
+	const char *cure;
 	int result;
 
 	if (!json_is_string(value))
@@ -99,6 +129,9 @@ static int decode_name(const struct field *field, const json_t *value, uint32_t 
 			return 0;
 		}
 	}
+	cure = cure_for(field, json_string_value(value));
+	if (cure)
+		return error_set(error, EINVAL, "\"%s\" is not supported; %s", json_string_value(value), cure);
 	result = error_set(error, EINVAL, "\"%.*s\" is not one of", MAX_KEY_SHOWN, json_string_value(value));
 	for (size_t i = 0; field->names[i]; i++)
 		list_name(error, i == 0, field->names[i]);
@@ -142,6 +175,11 @@ static int decode_value(const struct field *field, json_t *value, void *member, 
 		return schema_decode(bucket_fields, value, member, error);
 	case FIELD_LIMITER:
 		return schema_decode(limiter_fields, value, member, error);
+	case FIELD_OBJECT:
+		return schema_decode(field->fields, value, member, error);
+	case FIELD_TRISTATE:
+		*(uint32_t *)member = json_is_true(value) ? 1 : 2;
+		return json_is_boolean(value) ? 0 : schema_mismatch("true or false", value, error);
 	case FIELD_JSON:
 		*(json_t **)member = value;
 		return json_is_null(value) ? error_set(error, EINVAL, "cannot be null") : 0;
@@ -149,6 +187,20 @@ static int decode_value(const struct field *field, json_t *value, void *member, 
 		break;
 	}
 	return error_set(error, ENOTSUP, "%s", field->reason);
+}
+
+static int refuse_key(const struct field *fields, const char *key, struct vmm_error *error)
+{
+	const char *cure = cure_for(fields, key);
+	int result;
+
+	if (cure)
+		return error_set(error, EINVAL, "this key is not supported; %s", cure);
+	result = error_set(error, EINVAL, "unknown key; the keys here are");
+	for (const struct field *known = fields; known->name; known++)
+		if (known->type < FIELD_OBSOLETE)
+			list_name(error, known == fields, known->name);
+	return result;
 }
 
 static int check_key(const struct field *fields, const char *key, struct vmm_error *error)
@@ -159,10 +211,7 @@ static int check_key(const struct field *fields, const char *key, struct vmm_err
 	for (; field->name; field++)
 		if (strcmp(field->name, key) == 0)
 			return 0;
-	result = error_set(error, EINVAL, "unknown key; the keys here are");
-	for (const struct field *known = fields; known->name; known++)
-		if (known->type < FIELD_OBSOLETE)
-			list_name(error, known == fields, known->name);
+	result = refuse_key(fields, key, error);
 	if (!(field->flags & OTHERS_IGNORED))
 		return schema_within(key, result, error);
 	log_warn(&process_log, "ignoring \"%.*s\": %s", MAX_KEY_SHOWN, key, error->message);
@@ -238,6 +287,7 @@ static bool is_zero(const struct field *field, const void *member)
 	case FIELD_BOOL:
 		return !*(const bool *)member;
 	case FIELD_U32:
+	case FIELD_TRISTATE:
 		return !*(const uint32_t *)member;
 	case FIELD_U64:
 		return !*(const uint64_t *)member;
@@ -247,6 +297,11 @@ static bool is_zero(const struct field *field, const void *member)
 		return !token_bucket_enabled(member);
 	case FIELD_LIMITER:
 		return !token_bucket_enabled(&limiter->bandwidth) && !token_bucket_enabled(&limiter->ops);
+	case FIELD_OBJECT:
+		for (const struct field *part = field->fields; part->name; part++)
+			if (!is_zero(part, (const char *)member + part->offset))
+				return false;
+		return true;
 	default:
 		return true;
 	}
@@ -266,6 +321,10 @@ static json_t *encode_value(const struct field *field, const void *member)
 		return document_number(*(const uint64_t *)member);
 	case FIELD_STRING:
 		return document_string(*(const char *const *)member);
+	case FIELD_OBJECT:
+		return schema_encode(field->fields, member);
+	case FIELD_TRISTATE:
+		return json_boolean(*(const uint32_t *)member == 1);
 	default:
 		return schema_encode(field->type == FIELD_BUCKET ? bucket_fields : limiter_fields, member);
 	}

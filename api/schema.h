@@ -17,6 +17,8 @@ enum field_type {
 	FIELD_STRING,
 	FIELD_BUCKET,
 	FIELD_LIMITER,
+	FIELD_OBJECT,      /* a struct of numbers, with the row's fields */
+	FIELD_TRISTATE,    /* an enum that is 0 if the key is absent, 1 for true and 2 for false */
 	FIELD_JSON,        /* any value, for the caller to decode */
 	FIELD_OBSOLETE,    /* a string that is accepted and dropped; it has no member */
 	FIELD_UNSUPPORTED, /* refused for the row's reason unless it is null; it has no member */
@@ -35,6 +37,7 @@ struct field {
 	union {
 		const char *const *names; /* an enum's, by value; ends with NULL */
 		const char *reason;
+		const struct field *fields;
 	};
 	uint32_t min;
 	uint32_t max; /* 0: the type's */
@@ -50,6 +53,8 @@ struct field {
 #define FIELD(owner, member, ...) {								\
 	.name = #member, .offset = offsetof(struct owner, member),				\
 	.type = FIELD_TYPE(((struct owner *)NULL)->member), __VA_ARGS__ }
+#define FIELD_AS(kind, owner, member, ...) {							\
+	.name = #member, .offset = offsetof(struct owner, member), .type = (kind), __VA_ARGS__ }
 /* clang-format on */
 
 int schema_decode(const struct field *fields, json_t *object, void *target, struct vmm_error *error);

@@ -43,9 +43,6 @@ struct device_kind {
 	/* Optional. Returns the device's throttle for what, and through config the setting to keep in step. */
 	struct throttle *(*throttle)(struct vm_device *device, enum vmm_limited what, struct vmm_rate_limiter **config);
 
-	/* Optional. The descriptor of an image that the guest writes to and that outlives the VM, or -1. */
-	int (*lasting_image)(const struct vm_device *device);
-
 	/* Optional. Whether the guest is to mount it as its root. */
 	bool (*is_root)(const void *config);
 };

@@ -275,3 +275,24 @@ def test_put_config_boots_and_restores(spawn, disk, tmp_path):
     second.api.put("/vm/config", {"snapshot": load})
     second.expect("TICK")
     assert "UP" not in second.console and second.api.get("/vm/config")["drives"][0]["shared"]
+
+
+def test_a_drives_newer_keys_are_kept_and_shown_only_when_given(vm, disk):
+    topology = {"physical_block_exp": 1, "alignment_offset": 0, "min_io_size": 2, "opt_io_size": 128}
+    for keys in {"blk_size": 4096, "topology": topology, "discard": False}, {"discard": True}, {}:
+        vm.api.put("/drives/disk", drive(disk, **keys))
+        [shown] = vm.api.get("/vm/config")["drives"]
+        assert {key: shown[key] for key in ("blk_size", "topology", "discard") if key in shown} == keys
+    assert "blk_size" in vm.api.refused("PUT", "/drives/disk", drive(disk, blk_size=1000))
+    assert "topology.min_io_size" in vm.api.refused("PUT", "/drives/disk", drive(disk, topology={"min_io_size": 65536}))
+
+
+def test_the_refusal_of_a_former_key_names_its_successor(vm):
+    for route, body, cure in [
+        ("/drives/disk", drive("disk", permissions="rw"), "give is_read_only"),
+        ("/network-interfaces/a", {"iface_id": "a", "allow_mmds_requests": True}, "PUT /mmds/config"),
+        ("/machine-config", {"vcpu_count": 1, "mem_size_mib": 1, "ht_enabled": False}, "give smt"),
+        ("/logger", {"log_fifo": "log"}, "give log_path"),
+        ("/actions", {"action_type": "BlockDeviceRescan"}, "PATCH /drives"),
+    ]:
+        assert cure in vm.api.refused("PUT", route, body)
