@@ -14,6 +14,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "api/logger.h"
 #include "base/fd.h"
 #include "cli/process.h"
 
@@ -22,10 +23,14 @@
 #define GUEST_ADDRESS (2 * MIB)
 #define GUEST_WAIT_MS 10000
 
-static const char usage[] = "Usage: vmm doctor [KERNEL]\n"
-			    "\n"
-			    "Says what this host lacks, and how to mend it. With KERNEL, a guest's vmlinux,\n"
-			    "it checks that file's options instead.\n";
+const struct syntax doctor_syntax = {
+	.command = "vmm doctor",
+	.usage = "Usage: vmm doctor [KERNEL]\n"
+		 "\n"
+		 "Says what this host lacks, and how to mend it. With KERNEL, a guest's vmlinux,\n"
+		 "it checks that file's options instead.\n",
+	.operands = ANY_OPERANDS,
+};
 
 struct check {
 	const char *name;
@@ -265,13 +270,22 @@ static bool examine_kernel(const char *path)
 	return fit;
 }
 
-int doctor_main(int argc, char **argv)
+int doctor_main(UNUSED int argc, char **argv)
 {
-	bool help = argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
+	struct arguments arguments;
+	struct vmm_error error;
+	int result = options_parse(&doctor_syntax, argv, NULL, &arguments, &error);
+	bool fit = true;
 
-	if (argc > 2 || (argc == 2 && argv[1][0] == '-')) {
-		fputs(usage, help ? stdout : stderr);
-		return help ? STATUS_OK : STATUS_BAD_FLAG;
+	if (!result && arguments.operand_count > 1)
+		result = error_set(&error, EINVAL, "vmm doctor checks one kernel at a time");
+	if (result < 0) {
+		logger_report("%s", error.message);
+		return STATUS_BAD_FLAG;
 	}
-	return (argc == 2 ? examine_kernel(argv[1]) : examine_host()) ? STATUS_OK : STATUS_FAILURE;
+	if (arguments.help)
+		options_print_help(&doctor_syntax);
+	else
+		fit = arguments.operand_count ? examine_kernel(arguments.operands[0]) : examine_host();
+	return fit ? STATUS_OK : STATUS_FAILURE;
 }

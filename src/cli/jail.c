@@ -1,11 +1,11 @@
 /* The flags of `vmm jail`: those of Firecracker's jailer, and a few more. */
 #include "cli/jail.h"
 
-#include <getopt.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "api/logger.h"
 #include "cli/process.h"
 #include "jail/jail.h"
 #include "jail/pool.h"
@@ -14,83 +14,74 @@
 #define MAX_POOL_SIZE 65536
 #define NO_ID UINT32_MAX /* to the kernel, "leave it as it is" */
 
-static const char help[] =
-	"usage: vmm jail --id ID --uid UID --gid GID [OPTIONS] [-- VMM FLAGS...]\n"
-	"       vmm jail --create-pool CGROUP --pool-size N --cgroup FILE=VALUE...\n"
-	"       vmm jail --remove-pool CGROUP\n"
-	"\n"
-	"Runs a VMM without privileges, with BASE/NAME/ID/root as its whole filesystem. Needs root.\n"
-	"\n"
-	"  --id ID                    1 to 64 letters, digits and hyphens\n"
-	"  --uid UID, --gid GID       whom the VMM runs as; give each VM its own\n"
-	"  --exec-file PATH           copy this VMM in and run it; NAME is its name (default: this one, uncopied)\n"
-	"  --chroot-base-dir BASE     default: /srv/jailer\n"
-	"  --netns PATH               join this network namespace\n"
-	"  --new-net-ns               make an empty one\n"
-	"  --new-pid-ns               run as the first process of a PID namespace, and return at once\n"
-	"  --daemonize                run in a new session on /dev/null, and return at once\n"
-	"  --resource-limit NAME=N    no-file (default: 2048) or fsize, in bytes\n"
-	"  --cgroup FILE=VALUE        make the cgroup PARENT/ID with this setting; may be repeated\n"
-	"  --parent-cgroup PARENT     default: NAME; without --cgroup, the cgroup to join\n"
-	"  --cgroup-version 1|2       default: whichever has the controller\n"
-	"  --cgroup-pool CGROUP       take a free cgroup from this pool\n"
-	"  --create-pool CGROUP       make a pool of --pool-size cgroups with the --cgroup settings\n"
-	"  --remove-pool CGROUP       remove a pool that no VM uses\n"
-	"  --help, --version\n";
+enum flag {
+	FLAG_ID,
+	FLAG_UID,
+	FLAG_GID,
+	FLAG_EXEC_FILE,
+	FLAG_BASE,
+	FLAG_NETNS,
+	FLAG_NEW_NET_NS,
+	FLAG_NEW_PID_NS,
+	FLAG_DAEMONIZE,
+	FLAG_LIMIT,
+	FLAG_CGROUP,
+	FLAG_PARENT,
+	FLAG_CGROUP_VERSION,
+	FLAG_POOL,
+	FLAG_CREATE_POOL,
+	FLAG_POOL_SIZE,
+	FLAG_REMOVE_POOL,
+	FLAG_VERSION,
+};
 
-#define FLAGS(X)                                                                                                       \
-	X(ID, "id", required_argument)                                                                                 \
-	X(UID, "uid", required_argument)                                                                               \
-	X(GID, "gid", required_argument)                                                                               \
-	X(EXEC_FILE, "exec-file", required_argument)                                                                   \
-	X(BASE, "chroot-base-dir", required_argument)                                                                  \
-	X(NETNS, "netns", required_argument)                                                                           \
-	X(NEW_NET_NS, "new-net-ns", no_argument)                                                                       \
-	X(NEW_PID_NS, "new-pid-ns", no_argument)                                                                       \
-	X(DAEMONIZE, "daemonize", no_argument)                                                                         \
-	X(LIMIT, "resource-limit", required_argument)                                                                  \
-	X(CGROUP, "cgroup", required_argument)                                                                         \
-	X(PARENT, "parent-cgroup", required_argument)                                                                  \
-	X(CGROUP_VERSION, "cgroup-version", required_argument)                                                         \
-	X(POOL, "cgroup-pool", required_argument)                                                                      \
-	X(CREATE_POOL, "create-pool", required_argument)                                                               \
-	X(POOL_SIZE, "pool-size", required_argument)                                                                   \
-	X(REMOVE_POOL, "remove-pool", required_argument)                                                               \
-	X(HELP, "help", no_argument)                                                                                   \
-	X(VERSION, "version", no_argument)
-
-#define FLAG_CONSTANT(constant, name, argument) FLAG_##constant,
-#define FLAG_OPTION(constant, name, argument) { name, argument, NULL, FLAG_##constant },
-
-enum flag { FLAGS(FLAG_CONSTANT) FLAG_COUNT };
-static const struct option options[FLAG_COUNT + 1] = { FLAGS(FLAG_OPTION) };
+enum key { KEY_ID = 1, KEY_LIMIT, KEY_SETTING, KEY_CGROUP_PATH };
 
 struct request {
 	uint64_t given; /* a bit for each flag */
 	struct jail jail;
 	const char **settings; /* has room for every argument */
 	size_t setting_count;
-	unsigned pool_size;
+	uint32_t pool_size;
 };
 
-static int parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value, struct vmm_error *error)
-{
-	errno = 0;
-	*value = strtoull(text, NULL, 10);
-	if (!*text || text[strspn(text, "0123456789")] || errno || *value < least || *value > most)
-		return error_set(error, EINVAL, "\"%s\" is not a number from %ju to %ju", text, (uintmax_t)least,
-				 (uintmax_t)most);
-	return 0;
-}
-
-static int parse_unsigned(const char *text, unsigned least, unsigned most, unsigned *value, struct vmm_error *error)
-{
-	uint64_t wide;
-	int result = parse_number(text, least, most, &wide, error);
-
-	*value = (unsigned)wide;
-	return result;
-}
+/* clang-format off */
+static const struct option_row options[] = {
+	[FLAG_ID] = { "id", "ID", "1 to 64 letters, digits and hyphens", OPTION_IN(request, jail.id), .key = KEY_ID },
+	[FLAG_UID] = { "uid", "UID", "whom the VMM runs as; give each VM its own",
+		OPTION_IN(request, jail.uid), .max = NO_ID - 1 },
+	[FLAG_GID] = { "gid", "GID", "its group", OPTION_IN(request, jail.gid), .max = NO_ID - 1 },
+	[FLAG_EXEC_FILE] = { "exec-file", "PATH",
+		"copy this VMM in and run it; NAME is its name (default: this one, uncopied)",
+		OPTION_IN(request, jail.exec_file) },
+	[FLAG_BASE] = { "chroot-base-dir", "BASE", "default: /srv/jailer",
+		OPTION_IN(request, jail.base), .flags = OPTION_NOT_EMPTY },
+	[FLAG_NETNS] = { "netns", "PATH", "join this network namespace", OPTION_IN(request, jail.netns) },
+	[FLAG_NEW_NET_NS] = { "new-net-ns", "", "make an empty one", OPTION_IN(request, jail.new_net_ns) },
+	[FLAG_NEW_PID_NS] = { "new-pid-ns", "", "run as the first process of a PID namespace, and return at once",
+		OPTION_IN(request, jail.new_pid_ns) },
+	[FLAG_DAEMONIZE] = { "daemonize", "", "run in a new session on /dev/null, and return at once",
+		OPTION_IN(request, jail.daemonize) },
+	[FLAG_LIMIT] = { "resource-limit", "NAME=N", "no-file (default: 2048) or fsize, in bytes",
+		.key = KEY_LIMIT, .flags = OPTION_REPEATS },
+	[FLAG_CGROUP] = { "cgroup", "FILE=VALUE", "make the cgroup PARENT/ID with this setting; may be repeated",
+		.key = KEY_SETTING, .flags = OPTION_REPEATS },
+	[FLAG_PARENT] = { "parent-cgroup", "PARENT", "default: NAME; without --cgroup, the cgroup to join",
+		OPTION_IN(request, jail.parent_cgroup), .key = KEY_CGROUP_PATH },
+	[FLAG_CGROUP_VERSION] = { "cgroup-version", "1|2", "default: whichever has the controller",
+		OPTION_IN(request, jail.cgroup.version), .min = 1, .max = 2 },
+	[FLAG_POOL] = { "cgroup-pool", "CGROUP", "take a free cgroup from this pool",
+		OPTION_IN(request, jail.cgroup_pool), .key = KEY_CGROUP_PATH },
+	[FLAG_CREATE_POOL] = { "create-pool", "CGROUP", "make a pool of cgroups with the --cgroup settings",
+		OPTION_IN(request, jail.cgroup_pool), .key = KEY_CGROUP_PATH },
+	[FLAG_POOL_SIZE] = { "pool-size", "N", "how many cgroups it has",
+		OPTION_IN(request, pool_size), .min = 1, .max = MAX_POOL_SIZE },
+	[FLAG_REMOVE_POOL] = { "remove-pool", "CGROUP", "remove a pool that no VM uses",
+		OPTION_IN(request, jail.cgroup_pool), .key = KEY_CGROUP_PATH },
+	[FLAG_VERSION] = { "version", "", "print the version" },
+	{ .name = "" },
+};
+/* clang-format on */
 
 static int parse_limit(struct jail *jail, const char *text, struct vmm_error *error)
 {
@@ -103,7 +94,7 @@ static int parse_limit(struct jail *jail, const char *text, struct vmm_error *er
 	else
 		return error_set(error, EINVAL, "\"%s\" is neither no-file=N nor fsize=N", text);
 	limit->given = true;
-	return parse_number(strchr(text, '=') + 1, 0, UINT64_MAX, &limit->value, error);
+	return options_number(strchr(text, '=') + 1, 0, UINT64_MAX, &limit->value, error);
 }
 
 static int check_id(const char *id, struct vmm_error *error)
@@ -139,74 +130,36 @@ static int check_cgroup_path(const char *path, struct vmm_error *error)
 	return 0;
 }
 
-static int take_flag(struct request *request, enum flag flag, const char *text, struct vmm_error *error)
+static int take(void *target, const struct option_row *row, const char *value, struct vmm_error *error)
 {
-	struct jail *jail = &request->jail;
+	struct request *request = target;
 
-	if (request->given & BIT(flag) && flag != FLAG_CGROUP && flag != FLAG_LIMIT)
-		return error_set(error, EINVAL, "given twice");
-	request->given |= BIT(flag);
-
-	switch (flag) {
-	case FLAG_ID:
-		return check_id(jail->id = text, error);
-	case FLAG_UID:
-		return parse_unsigned(text, 0, NO_ID - 1, &jail->uid, error);
-	case FLAG_GID:
-		return parse_unsigned(text, 0, NO_ID - 1, &jail->gid, error);
-	case FLAG_EXEC_FILE:
-		jail->exec_file = text;
-		return 0;
-	case FLAG_BASE:
-		jail->base = text;
-		return *text ? 0 : error_set(error, EINVAL, "the path is empty");
-	case FLAG_NETNS:
-		jail->netns = text;
-		return 0;
-	case FLAG_LIMIT:
-		return parse_limit(jail, text, error);
-	case FLAG_CGROUP:
-		return check_setting(request->settings[request->setting_count++] = text, error);
-	case FLAG_PARENT:
-		return check_cgroup_path(jail->parent_cgroup = text, error);
-	case FLAG_CGROUP_VERSION:
-		return parse_unsigned(text, 1, 2, &jail->cgroup.version, error);
-	case FLAG_POOL:
-	case FLAG_CREATE_POOL:
-	case FLAG_REMOVE_POOL:
-		return check_cgroup_path(jail->cgroup_pool = text, error);
-	case FLAG_POOL_SIZE:
-		return parse_unsigned(text, 1, MAX_POOL_SIZE, &request->pool_size, error);
+	switch (row->key) {
+	case KEY_ID:
+		return check_id(value, error);
+	case KEY_LIMIT:
+		return parse_limit(&request->jail, value, error);
+	case KEY_SETTING:
+		request->settings[request->setting_count++] = value;
+		return check_setting(value, error);
 	default:
-		return 0;
+		return check_cgroup_path(value, error);
 	}
 }
 
-static int parse(struct request *request, int argc, char **argv, struct vmm_error *error)
-{
-	for (;;) {
-		const char *word = argv[optind];
-		int flag = getopt_long(argc, argv, "+:h", options, NULL);
-		int result;
-
-		if (flag == -1 && word && strcmp(word, "--") != 0)
-			return error_set(error, EINVAL, "\"%s\" is not a flag; the VMM's arguments go after --", word);
-		if (flag == -1)
-			break;
-		if (flag == ':')
-			return error_set(error, EINVAL, "%s needs a value", word);
-		/* An abbreviation is refused, since a later flag could change its meaning. */
-		if (flag == '?' || (flag != 'h' && strcspn(word, "=") != strlen("--") + strlen(options[flag].name)))
-			return error_set(error, EINVAL, "the jailer has no flag %s; the VMM's flags go after --", word);
-		if (flag == 'h')
-			flag = FLAG_HELP;
-		result = take_flag(request, (enum flag)flag, optarg, error);
-		if (result < 0)
-			return error_prefix(error, result, "--%s", options[flag].name);
-	}
-	request->jail.arguments = argv + optind;
-	return 0;
-}
+const struct syntax jail_syntax = {
+	.command = "vmm jail",
+	.usage = "Usage: vmm jail --id ID --uid UID --gid GID [OPTIONS] [-- VMM FLAGS...]\n"
+		 "       vmm jail --create-pool CGROUP --pool-size N --cgroup FILE=VALUE...\n"
+		 "       vmm jail --remove-pool CGROUP\n"
+		 "\n"
+		 "Runs a VMM without privileges, with BASE/NAME/ID/root as its whole filesystem.\n"
+		 "Needs root.\n",
+	.hint = "the VMM's flags go after --",
+	.rows = options,
+	.take = take,
+	.once = true,
+};
 
 /* If the flag is given, all that it needs must be, and none that it excludes. */
 static int check_with(uint64_t given, enum flag flag, uint64_t needs, uint64_t excludes, struct vmm_error *error)
@@ -262,10 +215,30 @@ static int carry_out(struct request *request, bool as_jailer, struct vmm_error *
 		return pool_remove(jail->cgroup_pool, jail->cgroup.version, error);
 
 	jail->name = jail->exec_file ? basename(jail->exec_file) : as_jailer ? "firecracker" : "vmm";
-	jail->new_net_ns = request->given & BIT(FLAG_NEW_NET_NS);
-	jail->new_pid_ns = request->given & BIT(FLAG_NEW_PID_NS);
-	jail->daemonize = request->given & BIT(FLAG_DAEMONIZE);
 	return jail_start(jail, error);
+}
+
+static int run(struct request *request, char **argv, struct vmm_error *error)
+{
+	struct arguments arguments;
+	int result = options_parse(&jail_syntax, argv, request, &arguments, error);
+
+	if (result < 0)
+		return result;
+	if (arguments.help) {
+		options_print_help(&jail_syntax);
+		return 0;
+	}
+	if (*arguments.rest && !arguments.after_dashes)
+		return error_set(error, EINVAL, "\"%s\" is not a flag; the VMM's arguments go after --",
+				 *arguments.rest);
+	if (arguments.given & BIT(FLAG_VERSION)) {
+		printf("vmm %s\n", vmm_version());
+		return 0;
+	}
+	request->given = arguments.given;
+	request->jail.arguments = arguments.rest;
+	return carry_out(request, strcmp(basename(argv[0]), "jailer") == 0, error);
 }
 
 int jail_main(int argc, char **argv)
@@ -273,15 +246,9 @@ int jail_main(int argc, char **argv)
 	AUTO_FREE const char **settings = calloc((size_t)argc, sizeof(*settings));
 	struct request request = { .jail.base = "/srv/jailer", .settings = settings };
 	struct vmm_error error;
-	int result = settings ? parse(&request, argc, argv, &error) : error_no_memory(&error);
+	int result = settings ? run(&request, argv, &error) : error_no_memory(&error);
 
-	if (!result && request.given & BIT(FLAG_HELP))
-		fputs(help, stdout);
-	else if (!result && request.given & BIT(FLAG_VERSION))
-		printf("vmm %s\n", vmm_version());
-	else if (!result)
-		result = carry_out(&request, strcmp(basename(argv[0]), "jailer") == 0, &error);
 	if (result < 0)
-		fprintf(stderr, "vmm: %s\n", error.message);
+		logger_report("%s", error.message);
 	return result < 0 ? STATUS_FAILURE : STATUS_OK;
 }

@@ -238,7 +238,7 @@ def test_a_failed_start_keeps_what_the_client_put_there(base):
         ("--uid 4294967295", "not a number"),
         ("--gid", "--gid needs a value"),
         ("--api-sock x", "go after --"),
-        ("--daemon", "no flag --daemon"),
+        ("--daemon", "no option --daemon"),
         ("--id a stray", "go after --"),
         ("--resource-limit core=0", "neither no-file"),
         ("--cgroup-version 3", "from 1 to 2"),
