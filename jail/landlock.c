@@ -30,25 +30,50 @@ static int allow_removal(int ruleset, const char *socket_path, struct vmm_error 
 	return 0;
 }
 
-int landlock_confine(const char *const *sockets, struct vmm_error *error)
+/* Returns a ruleset that allows nothing yet. */
+static int create_ruleset(struct vmm_error *error)
 {
 	long version = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION);
 	struct landlock_ruleset_attr rights = { .handled_access_fs = known_rights(version) };
-	AUTO_CLOSE int ruleset = -1;
+	int ruleset;
 
 	/* ENOSYS if it is not built in, EOPNOTSUPP if it is turned off, EPERM under a container's own filter. */
 	if (version < 0)
 		return error_set(error, ENOSYS, "this host offers no Landlock, so the VMM keeps its access to files");
 	ruleset = (int)syscall(SYS_landlock_create_ruleset, &rights, sizeof(rights), 0);
+	return ruleset < 0 ? error_errno(error, "cannot create a Landlock ruleset") : ruleset;
+}
+
+static int enforce(int ruleset, struct vmm_error *error)
+{
+	if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 || syscall(SYS_landlock_restrict_self, ruleset, 0) < 0)
+		return error_errno(error, "cannot give up the filesystem");
+	return 0;
+}
+
+int landlock_confine(const char *const *sockets, struct vmm_error *error)
+{
+	AUTO_CLOSE int ruleset = create_ruleset(error);
+
 	if (ruleset < 0)
-		return error_errno(error, "cannot create a Landlock ruleset");
+		return ruleset;
 	for (; *sockets; sockets++) {
 		int result = allow_removal(ruleset, *sockets, error);
 
 		if (result < 0)
 			return result;
 	}
-	if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 || syscall(SYS_landlock_restrict_self, ruleset, 0) < 0)
-		return error_errno(error, "cannot give up the filesystem");
-	return 0;
+	return enforce(ruleset, error);
+}
+
+int landlock_confine_reader(int folder, struct vmm_error *error)
+{
+	struct landlock_path_beneath_attr rule = { LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR, folder };
+	AUTO_CLOSE int ruleset = create_ruleset(error);
+
+	if (ruleset < 0)
+		return ruleset;
+	if (syscall(SYS_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH, &rule, 0) < 0)
+		return error_errno(error, "cannot keep the right to read the folder");
+	return enforce(ruleset, error);
 }

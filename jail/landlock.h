@@ -7,3 +7,6 @@
  * the given sockets. Open descriptors work as before. The list ends with NULL. Call it between vmm_start and
  * seccomp_confine(ROLE_CONTROL). Returns 0, -ENOSYS if the kernel has no Landlock, or another negative errno. */
 int landlock_confine(const char *const *sockets, struct vmm_error *error);
+
+/* The same, except that all it can still do is read what lies beneath the open folder. */
+int landlock_confine_reader(int folder, struct vmm_error *error);

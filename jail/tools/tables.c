@@ -224,6 +224,40 @@ static const struct rule run[] = {
 	END,
 };
 
+/* The process that `vmm image` starts to read a source. */
+static const struct rule image[] = {
+	ALLOW(read, "the source"),
+	ALLOW(pread64, "the source, and moving data within the image"),
+	ALLOW(lseek, "passing over data and holes"),
+	ALLOW(newfstatat, "sizes and kinds of files"),
+	ALLOW(fstat, "the same"),
+	ALLOW(fcntl, "opening a member of a tarball", IS(1, F_DUPFD_CLOEXEC)),
+	ALLOW(close, "the end of a file"),
+	ALLOW(pwrite64, "the image"),
+	ALLOW(ftruncate, "the same"),
+	ALLOW(fallocate, "keeping its holes"),
+	ALLOW(madvise, "malloc"),
+	END,
+};
+
+static const struct rule image_tarball[] = {
+	REFUSE(openat, EACCES, "libarchive has the C library look for character sets"),
+	END,
+};
+
+static const struct rule image_directory[] = {
+	ALLOW(openat, "reading files, which Landlock keeps to the source", LACKS(2, O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)),
+	ALLOW(getdents64, "directories"),
+	ALLOW(readlinkat, "links"),
+	ALLOW(readlink, "finding a member of an OCI layout"),
+	ALLOW(faccessat2, "the same"),
+	ALLOW(fcntl, "descriptors' flags", IS(1, F_GETFL)),
+	ALLOW(fcntl, "the same", IS(1, F_SETFL)),
+	ALLOW(flistxattr, "extended attributes"),
+	ALLOW(fgetxattr, "the same"),
+	END,
+};
+
 static const struct rule starting[] = {
 	ALLOW(clone, "threads, but no process and no namespace",
 	      MASKED(0, CLONE_THREAD | CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET, CLONE_THREAD)),
@@ -263,6 +297,8 @@ const struct role roles[ROLE_COUNT] = {
 	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, event_loop, io, worker, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
 	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, run } },
+	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
+	[ROLE_IMAGE_DIRECTORY] = { "image-directory", { every_thread, heap, image, image_directory, dispensable, failed_abort } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
 	[ROLE_IO] = { "io", { every_thread, other_threads, event_loop, io, dispensable, failed_abort, no_heap } },
 	[ROLE_WORKER] = { "worker", { every_thread, other_threads, event_loop, worker, dispensable, failed_abort, no_heap } },

@@ -27,6 +27,7 @@ enum outcome { RETURNED = 10, REFUSED, TRAPPED, CRASHED, BROKEN };
 #define OWN_PID (-12345)
 #define ALL (BIT(ROLE_COUNT) - 1)
 #define MAIN (BIT(ROLE_STARTING) | BIT(ROLE_CONTROL) | BIT(ROLE_RUN))
+#define IMAGE (BIT(ROLE_IMAGE) | BIT(ROLE_IMAGE_DIRECTORY))
 
 struct call {
 	long number;
@@ -49,7 +50,9 @@ static const struct call calls[] = {
 	{ SYS_open, { 0 }, 0 },
 	{ SYS_creat, { 0 }, 0 },
 	{ SYS_open_by_handle_at, { -1 }, 0 },
-	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_METADATA) }, /* where it always fails, as a test below shows */
+	/* For the metadata thread and a tarball's converter it always fails, as a test below shows. */
+	{ SYS_openat, { -1 }, MAIN | IMAGE | BIT(ROLE_METADATA) },
+	{ SYS_openat, { -1, 0, O_WRONLY }, MAIN | BIT(ROLE_IMAGE) | BIT(ROLE_METADATA) },
 	{ SYS_unlink, { 0 }, MAIN },
 	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
 	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
@@ -107,7 +110,7 @@ static int in_child(void (*body)(enum seccomp_role role, const void *argument), 
 
 static void stack_filters(enum seccomp_role role)
 {
-	if (role != ROLE_STARTING && role != ROLE_RUN)
+	if (role != ROLE_STARTING && role != ROLE_RUN && !(BIT(role) & IMAGE))
 		confine(ROLE_STARTING);
 	confine(role);
 }
@@ -145,6 +148,7 @@ static void the_metadata_thread_opens_no_file(UNUSED void **state)
 {
 	assert_int_equal(in_child(open_root, ROLE_CONTROL, NULL), RETURNED);
 	assert_int_equal(in_child(open_root, ROLE_METADATA, NULL), REFUSED);
+	assert_int_equal(in_child(open_root, ROLE_IMAGE, NULL), REFUSED);
 }
 
 /* The part of BPF that libseccomp emits. */
