@@ -39,7 +39,7 @@ static void publish(struct virtio_device *device)
 		virtio_interrupt(device, VIRTIO_MMIO_INT_VRING);
 }
 
-/* An edge that met a masked line is lost, so a withheld one is raised after all when the polling ends. */
+/* An edge that met a masked line is lost, so a withheld one is raised after all before the device sleeps. */
 static void release_edge(struct virtio_device *device)
 {
 	if (device->edge_withheld && device->unread_causes)
@@ -69,9 +69,11 @@ static void serve(struct virtio_device *device)
 		return;
 	if (device->asleep)
 		set_kicks(device, false);
+	device->serving = true;
 	device->ops->serve(device);
+	device->serving = false;
 	publish(device);
-	loop_defer(device->host.loop, &device->finish_task);
+	virtio_finish_soon(device);
 }
 
 static void on_serve(struct loop_task *task)
@@ -108,20 +110,24 @@ static void adapt_polling(struct virtio_device *device)
 static void on_finish(struct loop_task *task)
 {
 	struct virtio_device *device = CONTAINER_OF(task, struct virtio_device, finish_task);
+	bool polls;
 
 	publish(device);
 	if (!virtio_may_serve(device))
 		return;
-	if (!keeps_polling(device)) {
+	polls = keeps_polling(device);
+	if (polls && device->asleep)
+		set_kicks(device, false);
+	if (has_news(device)) {
+		serve(device);
+	} else if (polls) {
+		loop_defer(device->host.loop, task);
+	} else if (!device->serve_task.queued) {
 		release_edge(device);
 		set_kicks(device, true);
-	} else {
-		if (device->asleep)
-			set_kicks(device, false);
-		loop_defer(device->host.loop, task);
+		if (has_news(device))
+			serve(device);
 	}
-	if (has_news(device))
-		serve(device);
 }
 
 void virtio_fail(struct virtio_device *device, const char *format, ...)

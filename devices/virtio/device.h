@@ -105,6 +105,7 @@ struct virtio_device {
 	struct loop_task finish_task;
 	uint64_t poll_ns;
 	uint64_t last_work;
+	bool serving;
 	bool worked;
 	bool asleep;
 	bool edge_withheld;
@@ -183,6 +184,13 @@ int virtio_load(struct virtio_device *device, struct state_reader reader, struct
 static inline bool virtio_may_serve(const struct virtio_device *device)
 {
 	return device->active && !device->broken && !device->releasing && !device->paused;
+}
+
+/* After serve, the finish task comes behind the tasks that the device has deferred, so that it sees their results. */
+static inline void virtio_finish_soon(struct virtio_device *device)
+{
+	if (!device->serving)
+		loop_defer(device->host.loop, &device->finish_task);
 }
 
 /* Any thread. bits are VIRTIO_MMIO_INT_... */

@@ -171,7 +171,7 @@ bool virtq_pop(struct virtq *queue, struct virtq_chain *chain)
 
 	if (!queue->descriptors || !virtio_may_serve(device))
 		return false;
-	loop_defer(device->host.loop, &device->finish_task);
+	virtio_finish_soon(device);
 	if (queue->next_available == queue->known_available)
 		queue->known_available = load_index(&queue->available->idx);
 	queue->starved = queue->next_available == queue->known_available;
@@ -194,7 +194,7 @@ void virtq_push(struct virtq *queue, uint16_t head, uint32_t written)
 	bitmap_clear(queue->taken, head);
 	queue->used->ring[queue->next_used++ & (queue->size - 1)] = (struct vring_used_elem){ head, written };
 	queue->device->worked = true;
-	loop_defer(queue->device->host.loop, &queue->device->finish_task);
+	virtio_finish_soon(queue->device);
 }
 
 bool virtq_publish(struct virtq *queue)
