@@ -3,7 +3,7 @@
 
 #include "api/handlers.h"
 
-struct template_body {
+struct cpu_template_body {
 	json_t *cpuid_modifiers;
 	json_t *msr_modifiers;
 	json_t *kvm_capabilities;
@@ -26,10 +26,10 @@ static const char *const register_names[] = {
 	[VMM_CPUID_EAX] = "eax", [VMM_CPUID_EBX] = "ebx", [VMM_CPUID_ECX] = "ecx", [VMM_CPUID_EDX] = "edx", NULL,
 };
 
-static const struct field template_fields[] = {
-	FIELD(template_body, cpuid_modifiers, .flags = NOT_NULL),
-	FIELD(template_body, msr_modifiers, .flags = NOT_NULL),
-	FIELD(template_body, kvm_capabilities, .flags = NOT_NULL),
+static const struct field cpu_template_fields[] = {
+	FIELD(cpu_template_body, cpuid_modifiers, .flags = NOT_NULL),
+	FIELD(cpu_template_body, msr_modifiers, .flags = NOT_NULL),
+	FIELD(cpu_template_body, kvm_capabilities, .flags = NOT_NULL),
 	{ .name = "reg_modifiers", .type = FIELD_UNSUPPORTED, .reason = NO_ARM },
 	{ .name = "vcpu_features", .type = FIELD_UNSUPPORTED, .reason = NO_ARM },
 	{ 0 },
@@ -186,9 +186,9 @@ static int add_capability(void *context, json_t *item, struct vmm_error *error)
 
 int put_cpu(struct call *call, struct vmm_error *error)
 {
-	struct template_body body = { 0 };
+	struct cpu_template_body body = { 0 };
 	struct builder builder = { 0 };
-	int result = schema_decode(template_fields, call->body, &body, error);
+	int result = schema_decode(cpu_template_fields, call->body, &body, error);
 
 	if (!result)
 		result = schema_each("cpuid_modifiers", body.cpuid_modifiers, add_leaf, &builder, error);

@@ -18,7 +18,7 @@ struct call {
 
 typedef int handler_t(struct call *call, struct vmm_error *error);
 
-/* machine.c */
+/* instance.c */
 extern const struct field boot_fields[], machine_fields[], serial_fields[];
 handler_t get_instance, get_version, put_action, patch_vm;
 handler_t put_boot_source, get_machine, put_machine, patch_machine, put_serial, patch_serial;

@@ -9,13 +9,13 @@
 static int put_cpu_or_path(struct call *call, struct vmm_error *error)
 {
 	const char *path = json_string_value(call->body);
-	json_auto_t *template = NULL;
+	json_auto_t *cpu_template = NULL;
 	int result;
 
 	if (!path)
 		return put_cpu(call, error);
-	result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &template, error);
-	return result < 0 ? result : put_cpu(&(struct call){ .api = call->api, .body = template }, error);
+	result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &cpu_template, error);
+	return result < 0 ? result : put_cpu(&(struct call){ .api = call->api, .body = cpu_template }, error);
 }
 
 static json_t *encode_boot(const void *boot)

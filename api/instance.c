@@ -6,7 +6,7 @@
 #include "base/clock.h"
 
 static const char *const huge_page_names[] = { HUGE_PAGE_NAMES, NULL };
-static const char *const template_names[] = {
+static const char *const cpu_template_names[] = {
 	[VMM_CPU_TEMPLATE_NONE] = "None",
 	[VMM_CPU_TEMPLATE_C3] = "C3",
 	[VMM_CPU_TEMPLATE_T2] = "T2",
@@ -27,7 +27,7 @@ const struct field machine_fields[] = {
 	FIELD(vmm_machine, vcpu_count, .flags = REQUIRED, .min = 1, .max = VMM_MAX_VCPUS),
 	FIELD(vmm_machine, mem_size_mib, .flags = REQUIRED, .min = 1),
 	FIELD(vmm_machine, smt, .flags = NOT_NULL),
-	FIELD(vmm_machine, cpu_template, .flags = ZERO_IS_ABSENT, .names = template_names),
+	FIELD(vmm_machine, cpu_template, .flags = ZERO_IS_ABSENT, .names = cpu_template_names),
 	FIELD(vmm_machine, track_dirty_pages, .flags = NOT_NULL),
 	FIELD(vmm_machine, huge_pages, .flags = NOT_NULL, .names = huge_page_names),
 	FIELD(vmm_machine, no_polling, .flags = ZERO_IS_ABSENT),
@@ -125,7 +125,7 @@ static int set_machine(struct call *call, const struct vmm_machine *machine, str
 		return result;
 	call->api->machine_set = true;
 	call->deprecated = call_value(call, "cpu_template");
-	/* A template that is named takes the place of a custom one, even if the name is "None". */
+	/* A CPU template that is named takes the place of a custom one, even if the name is "None". */
 	return call->deprecated && call_config(call)->cpu ? vmm_set_cpu(call->api->vm, &none, error) : 0;
 }
 
@@ -136,7 +136,7 @@ static int refuse_arm(const struct call *call, struct vmm_error *error)
 	return template && strcmp(template, "V1N1") == 0 ? error_field(error, "cpu_template", ENOTSUP, NO_ARM) : 0;
 }
 
-/* The template is the one setting that outlasts a PUT that leaves it out. */
+/* The CPU template is the one setting that outlasts a PUT that leaves it out. */
 int put_machine(struct call *call, struct vmm_error *error)
 {
 	struct vmm_machine machine = {
