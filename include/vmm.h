@@ -248,6 +248,7 @@ struct vmm_net {
 	enum vmm_net_backend backend;
 	int fd;
 	uint32_t mtu; /* 68 to 65535; 0 advertises none */
+	bool (*receive_filter)(void *context, const uint8_t *frame, size_t length); /* as filter, for frames to the guest */
 };
 int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error);
 
@@ -448,7 +449,7 @@ struct vmm_load_request {
 	const char *snapshot_path;
 	const char *backend_path;
 	const struct vmm_drive_override *const *drive_overrides; /* ends with NULL */
-	/* Ends with NULL. Each names an interface and replaces its backend, host_dev_name, fd and filter. */
+	/* Ends with NULL. Each names an interface and replaces its backend, host_dev_name, fd and filters. */
 	const struct vmm_net *const *network_overrides;
 	const char *vsock_override;            /* another uds_path */
 	const char *working_set_path;          /* from vmm_snapshot_record: pages to read ahead, or NULL */

@@ -17,6 +17,7 @@
 struct stream {
 	struct net_backend backend;
 	bool (*filter)(void *context, const uint8_t *frame, size_t length);
+	bool (*receive_filter)(void *context, const uint8_t *frame, size_t length);
 	void *filter_context;
 	size_t in_start, in_end;
 	size_t out_start, out_end;
@@ -72,6 +73,8 @@ static ssize_t stream_receive(struct net_backend *backend, const struct iov *roo
 		return length;
 	frame = stream->in + stream->in_start + PREFIX_BYTES;
 	stream->in_start += PREFIX_BYTES + (size_t)length;
+	if (stream->receive_filter && !stream->receive_filter(stream->filter_context, frame, (size_t)length))
+		return -EPERM;
 	cursor = iov_clone(room, storage);
 	if (!iov_write(&cursor, &plain, sizeof(plain)) || !iov_write(&cursor, frame, (size_t)length))
 		return -EMSGSIZE;
@@ -132,6 +135,7 @@ struct net_backend *net_stream_create(const struct vmm_net *config)
 		return NULL;
 	stream->backend = (struct net_backend){ .ops = &stream_ops, .fd = config->fd };
 	stream->filter = config->filter;
+	stream->receive_filter = config->receive_filter;
 	stream->filter_context = config->filter_context;
 	return &stream->backend;
 }

@@ -75,6 +75,7 @@ static int override_net(const struct restore *restore, struct vmm_net *config, s
 		config->host_dev_name = override.host_dev_name;
 		config->fd = override.fd;
 		config->filter = override.filter;
+		config->receive_filter = override.receive_filter;
 		config->filter_context = override.filter_context;
 	}
 	return 0;

@@ -15,6 +15,7 @@ from harness.run import output, private_names, read_until, refusal, started
 pytestmark = pytest.mark.linux
 
 PORT = 7000
+STRAYS = 30
 PUBLIC, PUBLIC6, PRIVATE, PRIVATE6, LINK_LOCAL = "203.0.113.2", "2001:db8::2", "10.9.0.2", "fd00::2", "169.254.77.77"
 HOST, HOST6 = "203.0.113.1", "2001:db8::1"
 
@@ -58,6 +59,10 @@ def resolver() -> contextlib.AbstractContextManager:
 
     def answer(server: socket.socket) -> None:
         query, client = server.recvfrom(512)
+        if b"noisy" in query:
+            with socket.socket(type=socket.SOCK_DGRAM) as stranger:
+                for _ in range(STRAYS):
+                    stranger.sendto(b"the host's own", ("127.0.0.1", client[1]))
         number, wants_ipv4 = struct.unpack_from(">H", query)[0], query.endswith(b"\0\1\0\1")
         record = b"\xc0\x0c" + struct.pack(">HHIH", 1, 1, 60, 4) + socket.inet_aton(PUBLIC)
         server.sendto(
@@ -126,6 +131,14 @@ def test_user_networking_reaches_the_world_and_not_the_host(clone, own_resolver)
     for address in set(hidden) - {"192.0.0.1"}:
         socket.create_connection((address, PORT), TIMEOUT).close()
     output("stop", "user")
+
+
+def test_the_hosts_datagrams_stay_out_of_a_port_that_the_guest_sends_from(clone, own_resolver):
+    # The test is the resolver too, so it learns the query's port on the host, and sends there ahead of the answer.
+    count = "awk '/^Udp: [0-9]/ {print $2 + $3}' /proc/net/snmp"
+    script = f"nslookup -type=a noisy.test 192.0.0.3 | grep -c {PUBLIC}; {count}"
+    answered, received = output(*clone, "--net", "user", "sh", "-c", script, prefix=own_resolver).split()
+    assert answered == "1" and int(received) < STRAYS
 
 
 def test_private_ranges_on_request(clone, own_resolver):

@@ -50,6 +50,7 @@ static int set_up(UNUSED void **state)
 	filter.options = &options;
 	filter.guest = &guest;
 	filter.host_count = 0;
+	memset(filter.flows, 0, sizeof(filter.flows));
 	add_host("203.0.113.7", 32);
 	add_host("198.51.100.64", 26);
 	add_host("10.1.1.1", 32);
@@ -165,6 +166,42 @@ static void a_published_port_can_answer_but_not_call(UNUSED void **state)
 	assert_false(allows("192.0.0.1", IPPROTO_TCP, PUBLISHED + 1, 40000, TH_ACK));
 }
 
+static bool admits(const char *source, uint8_t protocol, uint16_t from, uint16_t to)
+{
+	bool is_ipv6 = strchr(source, ':');
+
+	build(is_ipv6 ? "fd76:6d6d::2" : "192.0.0.2", protocol, from, to, 0);
+	assert_int_equal(inet_pton(is_ipv6 ? AF_INET6 : AF_INET, source, raw.ip + (is_ipv6 ? 8 : 12)), 1);
+	return filter_admits(&filter, raw.bytes, raw.length);
+}
+
+static void only_replies_to_the_guests_datagrams_come_in(UNUSED void **state)
+{
+	static const char *const peers[][2] = { { "203.0.113.8", "192.0.0.1" }, { "2001:db8::8", "fe80::1" } };
+
+	for (size_t i = 0; i < ARRAY_SIZE(peers); i++) {
+		assert_false(admits(peers[i][0], IPPROTO_UDP, 123, 8125));
+		assert_true(allows(peers[i][0], IPPROTO_UDP, 8125, 123, 0));
+		assert_true(admits(peers[i][0], IPPROTO_UDP, 123, 8125));
+		assert_false(admits(peers[i][0], IPPROTO_UDP, 124, 8125));
+		assert_false(admits(peers[i][0], IPPROTO_UDP, 123, 8126));
+		/* passt gives the host's loopback the gateway's address. Trying to send there opens nothing. */
+		assert_false(allows(peers[i][1], IPPROTO_UDP, 8125, 123, 0));
+		assert_false(admits(peers[i][1], IPPROTO_UDP, 123, 8125));
+		assert_true(admits(peers[i][1], IPPROTO_TCP, 123, PUBLISHED));
+	}
+}
+
+static void a_flow_in_use_outlasts_many_others(UNUSED void **state)
+{
+	assert_true(allows("203.0.113.8", IPPROTO_UDP, 500, 443, 0));
+	for (uint16_t port = 1024; port < 60000; port++) {
+		assert_true(allows("192.0.0.3", IPPROTO_UDP, port, 53, 0));
+		assert_true(admits("192.0.0.3", IPPROTO_UDP, 53, port));
+		assert_true(port % 500 || admits("203.0.113.8", IPPROTO_UDP, 443, 500));
+	}
+}
+
 static void neighbours_can_be_found_and_nothing_else_passes(UNUSED void **state)
 {
 	assert_true(allows("ff02::1:ff00:1", IPPROTO_ICMPV6, ND_NEIGHBOR_SOLICIT << 8, 0, 0));
@@ -213,6 +250,8 @@ int main(void)
 		cmocka_unit_test_setup(private_ranges_need_the_option, set_up),
 		cmocka_unit_test_setup(only_plain_queries_reach_the_forwarder, set_up),
 		cmocka_unit_test_setup(a_published_port_can_answer_but_not_call, set_up),
+		cmocka_unit_test_setup(only_replies_to_the_guests_datagrams_come_in, set_up),
+		cmocka_unit_test_setup(a_flow_in_use_outlasts_many_others, set_up),
 		cmocka_unit_test_setup(neighbours_can_be_found_and_nothing_else_passes, set_up),
 		cmocka_unit_test_setup(broken_headers_are_dropped, set_up),
 		cmocka_unit_test_setup(too_many_host_addresses_close_the_way, set_up),

@@ -9,6 +9,10 @@
  *
  * The exceptions hold only for a packet with no options, extension headers or fragments, in which passt cannot find
  * the ports anywhere but where we did.
+ *
+ * When the guest sends UDP from a port, passt before mid-2024 binds that port on all of the host's addresses and hands
+ * over whatever arrives there, the host's loopback traffic included. So a datagram comes in only from an address and
+ * port to which the guest has sent one.
  */
 #include "cli/run/filter.h"
 
@@ -60,6 +64,7 @@ static const struct address_range mapped = V4(0, 0, 0, 0, 0);
 static const struct address_range nat64 = V6(MAPPED_BITS, 0, 0x64, 0xff, 0x9b);
 
 struct packet {
+	struct in6_addr source;
 	struct in6_addr destination;
 	uint8_t protocol;
 	const uint8_t *payload;
@@ -144,7 +149,7 @@ static bool is_published_reply(const struct filter *filter, const struct packet 
 {
 	struct tcphdr tcp;
 
-	if (packet->protocol != IPPROTO_TCP || packet->length < sizeof(tcp))
+	if (packet->protocol != IPPROTO_TCP || packet->length < sizeof(tcp) || !in_range(&mapped, &packet->destination))
 		return false;
 	memcpy(&tcp, packet->payload, sizeof(tcp));
 	for (size_t i = 0; i < filter->options->port_count; i++)
@@ -153,10 +158,15 @@ static bool is_published_reply(const struct filter *filter, const struct packet 
 	return false;
 }
 
-static bool allows_ipv4(const struct filter *filter, const uint8_t *data, size_t length)
+static bool is_neighbour_discovery(const struct packet *packet)
+{
+	return packet->protocol == IPPROTO_ICMPV6 && !in_range(&mapped, &packet->destination) && packet->length &&
+	       (*packet->payload == ND_NEIGHBOR_SOLICIT || *packet->payload == ND_NEIGHBOR_ADVERT);
+}
+
+static bool parse_ipv4(const uint8_t *data, size_t length, struct packet *packet)
 {
 	struct iphdr header;
-	struct packet packet;
 
 	if (length < sizeof(header))
 		return false;
@@ -164,46 +174,91 @@ static bool allows_ipv4(const struct filter *filter, const uint8_t *data, size_t
 	if (header.version != 4 || header.ihl < sizeof(header) / 4 || ntohs(header.tot_len) < header.ihl * 4 ||
 	    ntohs(header.tot_len) > length)
 		return false;
-	packet = (struct packet){ from_ipv4(&header.daddr), header.protocol, data + sizeof(header), 0 };
+	*packet = (struct packet){ from_ipv4(&header.saddr), from_ipv4(&header.daddr), header.protocol,
+				   data + sizeof(header), 0 };
 	if (header.ihl == sizeof(header) / 4 && !(ntohs(header.frag_off) & (IP_MF | IP_OFFMASK)))
-		packet.length = ntohs(header.tot_len) - sizeof(header);
-	return is_dns_query(filter, &packet) || is_published_reply(filter, &packet) ||
-	       may_reach(filter, packet.destination);
+		packet->length = ntohs(header.tot_len) - sizeof(header);
+	return true;
 }
 
-static bool allows_ipv6(const struct filter *filter, const uint8_t *data, size_t length)
+static bool parse_ipv6(const uint8_t *data, size_t length, struct packet *packet)
 {
 	struct ip6_hdr header;
-	struct packet packet;
 
 	if (length < sizeof(header))
 		return false;
 	memcpy(&header, data, sizeof(header));
-	packet = (struct packet){ header.ip6_dst, header.ip6_nxt, data + sizeof(header), ntohs(header.ip6_plen) };
-	if (header.ip6_vfc >> 4 != 6 || packet.length > length - sizeof(header) ||
-	    in_range(&mapped, &packet.destination))
+	*packet = (struct packet){ header.ip6_src, header.ip6_dst, header.ip6_nxt, data + sizeof(header),
+				   ntohs(header.ip6_plen) };
+	return header.ip6_vfc >> 4 == 6 && packet->length <= length - sizeof(header) &&
+	       !in_range(&mapped, &packet->source) && !in_range(&mapped, &packet->destination);
+}
+
+static uint16_t ether_type(const uint8_t *frame, size_t length)
+{
+	struct ethhdr header = { 0 };
+
+	if (length >= sizeof(header))
+		memcpy(&header, frame, sizeof(header));
+	return ntohs(header.h_proto);
+}
+
+static bool parse_ip(const uint8_t *frame, size_t length, struct packet *packet)
+{
+	uint16_t type = ether_type(frame, length);
+
+	if (type == ETH_P_IP)
+		return parse_ipv4(frame + ETH_HLEN, length - ETH_HLEN, packet);
+	return type == ETH_P_IPV6 && parse_ipv6(frame + ETH_HLEN, length - ETH_HLEN, packet);
+}
+
+/* Returns whether a UDP packet's flow is known. One from the guest makes it so. */
+static bool track_flow(struct filter *filter, const struct packet *packet, bool from_guest)
+{
+	struct udp_flow flow, *bucket;
+	struct udphdr udp;
+	size_t place = 0;
+	uint32_t hash = 0;
+
+	if (packet->length < sizeof(udp))
 		return false;
-	if (packet.protocol == IPPROTO_ICMPV6 && packet.length &&
-	    (*packet.payload == ND_NEIGHBOR_SOLICIT || *packet.payload == ND_NEIGHBOR_ADVERT))
-		return true;
-	return is_dns_query(filter, &packet) || may_reach(filter, packet.destination);
+	memcpy(&udp, packet->payload, sizeof(udp));
+	flow = from_guest ? (struct udp_flow){ packet->destination, udp.dest, udp.source }
+			  : (struct udp_flow){ packet->source, udp.source, udp.dest };
+	for (size_t i = 0; i < sizeof(flow); i++)
+		hash = hash * 31 + ((const uint8_t *)&flow)[i];
+	bucket = filter->flows[hash % FILTER_FLOW_BUCKETS];
+
+	while (place < FILTER_FLOWS_PER_BUCKET && memcmp(&bucket[place], &flow, sizeof(flow)) != 0)
+		place++;
+	if (place == FILTER_FLOWS_PER_BUCKET && !from_guest)
+		return false;
+	memmove(bucket + 1, bucket, min_u64(place, FILTER_FLOWS_PER_BUCKET - 1) * sizeof(flow));
+	bucket[0] = flow;
+	return true;
 }
 
 bool filter_allows(void *context, const uint8_t *frame, size_t length)
 {
-	struct ethhdr header;
+	struct filter *filter = context;
+	struct packet packet;
 
-	if (length < sizeof(header))
-		return false;
-	memcpy(&header, frame, sizeof(header));
-	switch (ntohs(header.h_proto)) {
-	case ETH_P_ARP:
+	if (!parse_ip(frame, length, &packet))
+		return ether_type(frame, length) == ETH_P_ARP;
+	if (is_neighbour_discovery(&packet) || is_published_reply(filter, &packet))
 		return true;
-	case ETH_P_IP:
-		return allows_ipv4(context, frame + sizeof(header), length - sizeof(header));
-	case ETH_P_IPV6:
-		return allows_ipv6(context, frame + sizeof(header), length - sizeof(header));
-	default:
+	if (!is_dns_query(filter, &packet) && !may_reach(filter, packet.destination))
 		return false;
-	}
+	if (packet.protocol == IPPROTO_UDP)
+		track_flow(filter, &packet, true);
+	return true;
+}
+
+bool filter_admits(void *context, const uint8_t *frame, size_t length)
+{
+	struct packet packet;
+
+	if (!parse_ip(frame, length, &packet))
+		return ether_type(frame, length) == ETH_P_ARP;
+	return packet.protocol != IPPROTO_UDP || track_flow(context, &packet, false);
 }

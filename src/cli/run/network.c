@@ -219,6 +219,7 @@ static int open_user(struct network *network, struct vmm_error *error)
 	fd_close(&network->dead_end);
 	choose_addresses(network);
 	network->device.filter = filter_allows;
+	network->device.receive_filter = filter_admits;
 	network->device.filter_context = &network->filter;
 	return result ?: await_passt(network, error);
 }
