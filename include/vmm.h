@@ -46,9 +46,10 @@ struct vmm;
 enum vmm_log_level { VMM_LOG_OFF, VMM_LOG_ERROR, VMM_LOG_WARN, VMM_LOG_INFO, VMM_LOG_DEBUG, VMM_LOG_TRACE };
 
 enum vmm_thread {
-	VMM_THREAD_VCPU,   /* runs the guest; one for each vCPU */
-	VMM_THREAD_IO,     /* serves the virtio devices that never block */
-	VMM_THREAD_WORKER, /* may block: serves one drive or pmem device, or watches a page-fault handler */
+	VMM_THREAD_VCPU,    /* runs the guest; one for each vCPU */
+	VMM_THREAD_IO,      /* serves the virtio devices that never block */
+	VMM_THREAD_WORKER,  /* may block: serves one drive or pmem device, or watches a page-fault handler */
+	VMM_THREAD_SANDBOX, /* talks to a sandbox's agent, on further threads that it starts */
 };
 
 struct vmm_log_entry {
@@ -156,6 +157,7 @@ struct vmm_boot {
 	const char *boot_args;   /* NULL: defaults for Linux, with its console on the serial port */
 	const void *initrd_data; /* an initrd in memory, in place of initrd_path */
 	size_t initrd_size;
+	bool start_paused; /* vmm_start leaves the guest paused before its first instruction */
 };
 int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *error);
 
@@ -248,7 +250,8 @@ struct vmm_net {
 	enum vmm_net_backend backend;
 	int fd;
 	uint32_t mtu; /* 68 to 65535; 0 advertises none */
-	bool (*receive_filter)(void *context, const uint8_t *frame, size_t length); /* as filter, for frames to the guest */
+	bool (*receive_filter)(void *context, const uint8_t *frame,
+			       size_t length); /* as filter, for frames to the guest */
 };
 int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error);
 
@@ -383,7 +386,7 @@ enum vmm_vsock_direction {
 	VMM_VSOCK_ACCEPT,  /* the guest's next connection to this port of the host */
 };
 /* After the start: returns a blocking stream socket, yours to close, that carries one vsock connection with no
- * handshake. It does not wait for the guest. */
+ * handshake. It does not wait for the guest. It may be called from any thread, while the handle is in use. */
 int vmm_vsock_open(struct vmm *vm, enum vmm_vsock_direction direction, uint32_t port, struct vmm_error *error);
 
 /* After the start: returns a non-blocking stream socket, yours to close, that will carry one of the guest's next TCP

@@ -68,7 +68,7 @@ int thread_prepare(struct thread *thread, struct thread_hook hook, struct vmm_er
 	sigfillset(&mask);
 	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
 		sigdelset(&mask, faults[i]);
-	if (thread->role == VMM_THREAD_VCPU)
+	if (thread->role == VMM_THREAD_VCPU || thread->role == VMM_THREAD_SANDBOX)
 		sigdelset(&mask, VMM_SIGNAL);
 
 	thread->hook = hook;

@@ -166,7 +166,10 @@ int vmm_start(struct vmm *vm, struct vmm_error *error)
 		machine_destroy(vm);
 		return result;
 	}
-	machine_resume(vm->machine);
+	if (vm->boot->start_paused)
+		vm->state = VMM_PAUSED;
+	else
+		machine_resume(vm->machine);
 
 	/* The guest is not waiting for any of this. */
 	kvm_defer_teardown(&vm->machine->kvm);

@@ -33,7 +33,7 @@ struct vmm {
 	bool only_for_show;   /* a draft, or a snapshot's configuration: its settings are checked, and open nothing */
 	struct vmm *replaces; /* a draft's VM, with which it shares locks, taps and sockets */
 	struct vmm *draft;    /* the other way */
-	enum vmm_state state;
+	_Atomic enum vmm_state state;
 	struct machine *machine;
 	int exit_event;
 
