@@ -24,11 +24,19 @@ static bool limit_allows(struct log_limit *limit)
 	return true;
 }
 
+/* The build names every source by the same way to the top of the tree, which this file's own name shows. */
+static const char *within_tree(const char *file)
+{
+	size_t way = sizeof(__FILE__) - sizeof("src/base/log.c");
+
+	return strncmp(file, __FILE__, way) == 0 ? file + way : file;
+}
+
 void log_write(const struct log *log, struct log_limit *limit, enum vmm_log_level level, const char *file,
 	       uint32_t line, const char *format, ...)
 {
 	char message[640];
-	struct vmm_log_entry entry = { level, thread_name(), file, line, message };
+	struct vmm_log_entry entry = { level, thread_name(), within_tree(file), line, message };
 	uint64_t dropped;
 	va_list arguments;
 

@@ -44,7 +44,7 @@ def fifo(tmp_path):
     [
         ([], "anonymous-instance:main"),
         (["--id", "vm-7", "--show-level"], "vm-7:main:INFO"),
-        (["--show-log-origin", "--module", "routes"], r"anonymous-instance:main:\S*api/routes\.c:\d+"),
+        (["--show-log-origin", "--module", "routes"], r"anonymous-instance:main:api/routes\.c:\d+"),
         (["--show-level", "--show-log-origin", "--level", "tRACE"], r"anonymous-instance:main:INFO:\S+\.c:\d+"),
     ],
 )
