@@ -2,6 +2,9 @@
  * libmicrohttpd waits for edges, and overlooks an end of file that arrives together with the last data. It would keep
  * that connection for ever, and a client that waits for the close would hang. Shutting our own reading side down
  * makes one more edge.
+ *
+ * Versions before 1.0 ask to be run again at once, for ever, when a chunk-size line fills a connection's buffer. They
+ * do not tell which connection that is, so all are then hung up.
  */
 #include "api/http.h"
 
@@ -12,7 +15,8 @@
 
 struct http_client {
 	LIST_ENTRY(http_client) link;
-	int socket; /* -1 once its end has been pointed out */
+	int socket;
+	bool ended; /* and that has been pointed out */
 };
 
 void http_note_client(void *context, struct MHD_Connection *connection, void **state,
@@ -22,11 +26,11 @@ void http_note_client(void *context, struct MHD_Connection *connection, void **s
 	struct http_client *client = *state;
 
 	if (event == MHD_CONNECTION_NOTIFY_STARTED) {
-		*state = client = malloc(sizeof(*client));
+		*state = client = calloc(1, sizeof(*client));
 		if (!client)
 			return;
 		client->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-		LIST_INSERT_HEAD(clients, client, link);
+		LIST_INSERT_HEAD(&clients->open, client, link);
 	} else if (client) {
 		LIST_REMOVE(client, link);
 		free(client);
@@ -38,16 +42,31 @@ size_t http_keep_escapes(UNUSED void *context, UNUSED struct MHD_Connection *con
 	return strlen(text);
 }
 
+static void hang_up_if_stalled(struct MHD_Daemon *daemon, struct http_clients *clients)
+{
+	MHD_UNSIGNED_LONG_LONG due_ms;
+	struct http_client *client;
+
+	if (MHD_get_timeout(daemon, &due_ms) == MHD_NO || due_ms) {
+		clients->stalls = 0;
+	} else if (++clients->stalls == HTTP_MAX_STALLS) {
+		clients->stalls = 0;
+		LIST_FOREACH(client, &clients->open, link)
+			shutdown(client->socket, SHUT_RDWR);
+	}
+}
+
 void http_run(struct MHD_Daemon *daemon, struct http_clients *clients)
 {
 	struct http_client *client;
 	char byte;
 
 	MHD_run(daemon);
-	LIST_FOREACH(client, clients, link) {
-		if (client->socket >= 0 && recv(client->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0) {
+	hang_up_if_stalled(daemon, clients);
+	LIST_FOREACH(client, &clients->open, link) {
+		if (!client->ended && recv(client->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0) {
 			shutdown(client->socket, SHUT_RD);
-			client->socket = -1;
+			client->ended = true;
 		}
 	}
 }

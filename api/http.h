@@ -4,8 +4,24 @@
 #include <microhttpd.h>
 #include <sys/queue.h>
 
-/* The open connections. Starts zeroed. */
-LIST_HEAD(http_clients, http_client);
+/* How often in a row the daemon may claim to have work without bringing any of a request to its handler. */
+#define HTTP_MAX_STALLS 1000
+
+/* Options for MHD_start_daemon. From 1.0 on it would otherwise refuse a request with no Host header, which clients
+ * written for Firecracker send. No proxy stands before us that could read a request differently. */
+#define HTTP_LENIENT MHD_OPTION_STRICT_FOR_CLIENT, -1
+
+/* Starts zeroed. */
+struct http_clients {
+	LIST_HEAD(, http_client) open;
+	unsigned int stalls;
+};
+
+/* The handler of requests calls this each time. */
+static inline void http_note_progress(struct http_clients *clients)
+{
+	clients->stalls = 0;
+}
 
 /* The callback for MHD_OPTION_NOTIFY_CONNECTION, with the struct http_clients as its context. */
 void http_note_client(void *context, struct MHD_Connection *connection, void **state,

@@ -25,20 +25,24 @@ struct mmds_server {
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url, const char *method,
 				  UNUSED const char *version, UNUSED const char *body, size_t *body_size, void **begun)
 {
+	struct mmds_server *server = context;
+
+	http_note_progress(&server->clients);
 	if (*begun && !*body_size)
-		return mmds_http_answer(context, connection, method, url);
+		return mmds_http_answer(&server->http, connection, method, url);
 	*begun = context;
 	*body_size = 0;
 	return MHD_YES;
 }
 
-/* Keeps a socket ready for every connection that the guest may have. Returns whether that worked. */
+/* Keeps a socket ready for every connection that the guest may have. Returns whether that worked. The daemon counts
+ * new ones only at its next run. */
 static bool replenish(struct mmds_server *server)
 {
 	const struct sockaddr peer = { .sa_family = AF_UNIX };
+	unsigned int count = MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)->num_connections;
 
-	while (MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)->num_connections <
-	       VMM_MMDS_CONNECTIONS) {
+	for (; count < VMM_MMDS_CONNECTIONS; count++) {
 		int socket = vmm_mmds_open(server->options.vm, NULL);
 
 		if (socket < 0 || MHD_add_connection(server->daemon, socket, &peer, sizeof(peer)) != MHD_YES)
@@ -85,10 +89,10 @@ static int launch(struct mmds_server *server, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	server->stop = result;
-	server->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, &server->http,
-					  MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
-					  MHD_OPTION_NOTIFY_CONNECTION, http_note_client, &server->clients,
-					  MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL, MHD_OPTION_END);
+	server->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, server, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
+					  (size_t)CONNECTION_BYTES, MHD_OPTION_NOTIFY_CONNECTION, http_note_client,
+					  &server->clients, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL,
+					  HTTP_LENIENT, MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the metadata service's HTTP server");
 	result = thread_spawn(&server->thread, (struct thread_hook){ confine, &server->options }, error);

@@ -85,6 +85,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	struct upload *upload = *state;
 	struct api_request request = { .method = method, .path = path_of(target) };
 
+	http_note_progress(&server->clients);
 	if (!upload) {
 		const char *promised =
 			MHD_lookup_connection_value(connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_CONTENT_LENGTH);
@@ -147,7 +148,7 @@ int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUN
 			MHD_OPTION_LISTEN_SOCKET, server->listener, MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS,
 			MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
 			NULL, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL, MHD_OPTION_NOTIFY_CONNECTION,
-			http_note_client, &server->clients, MHD_OPTION_END);
+			http_note_client, &server->clients, HTTP_LENIENT, MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the API's server");
 	http_run(server->daemon, &server->clients);

@@ -25,7 +25,10 @@ vmm_find_library(jansson jansson.h libjansson-dev)
 vmm_find_library(seccomp seccomp.h libseccomp-dev)
 vmm_find_library(cap sys/capability.h libcap-dev)
 if(NOT VMM_SYSTEM_LIBRARIES)
-	execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/build-libmicrohttpd ${VMM_MICROHTTPD_TARBALL}
+	if(VMM_FUZZ)
+		set(microhttpd_kind --fuzz)
+	endif()
+	execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/build-libmicrohttpd ${microhttpd_kind} ${VMM_MICROHTTPD_TARBALL}
 		OUTPUT_VARIABLE microhttpd_prefix OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endif()
 vmm_find_library(microhttpd microhttpd.h libmicrohttpd-dev ${microhttpd_prefix})
