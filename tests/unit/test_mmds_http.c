@@ -11,6 +11,7 @@
 
 #include "api/mmds_server.h"
 #include "api/mmds_token.h"
+#include "base/clock.h"
 #include "jail/seccomp.h"
 
 #define DOCUMENT "{\"z\":\"last\",\"a\":{\"empty\":\"\",\"b/~\":\"odd\",\"n\":1,\"list\":[\"x\",\"y\"],\"%20\":{}}}"
@@ -293,20 +294,29 @@ static void tokens_are_signed_with_siphash(UNUSED void **state)
 	assert_false(mmds_token_is_valid(&key, token.text, 0));
 }
 
-/* With a libmicrohttpd before 1.0, it is our own count of stalls that ends the connection. */
-static void an_endless_chunk_size_line_ends_its_connection(UNUSED void **state)
+static bool server_rests(void)
 {
-	static const char head[] = "PUT / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n1;";
+	uint64_t before = clock_read(CLOCK_PROCESS_CPUTIME_ID);
+
+	poll(NULL, 0, 200);
+	return clock_read(CLOCK_PROCESS_CPUTIME_ID) - before < 2 * NS_PER_MS;
+}
+
+/* With a libmicrohttpd before 1.0, it is our own count of stalls that ends the spinning. */
+static void an_endless_chunk_size_line_leaves_the_server_at_rest(UNUSED void **state)
+{
+	static const char head[] = "PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1;";
 	static char request[40 * KIB];
-	struct pollfd connection = { .events = POLLRDHUP };
+	int connection;
 
 	start(1, false);
 	memset(request, 'x', sizeof(request));
 	memcpy(request, head, sizeof(head) - 1);
-	assert_int_equal(read(offers[0], &connection.fd, sizeof(int)), sizeof(int));
-	assert_int_equal(write(connection.fd, request, sizeof(request)), sizeof(request));
-	assert_int_equal(poll(&connection, 1, 60000), 1);
-	close(connection.fd);
+	assert_int_equal(read(offers[0], &connection, sizeof(connection)), sizeof(connection));
+	assert_int_equal(write(connection, request, sizeof(request)), sizeof(request));
+	for (int tries = 0; !server_rests(); tries++)
+		assert_true(tries < 50);
+	close(connection);
 }
 
 int main(void)
@@ -317,7 +327,7 @@ int main(void)
 		cmocka_unit_test_teardown(imds_compat_always_gives_text, finish),
 		cmocka_unit_test_teardown(version_2_needs_a_token, finish),
 		cmocka_unit_test_teardown(bodies_pipelines_and_rubbish_do_no_harm, finish),
-		cmocka_unit_test_teardown(an_endless_chunk_size_line_ends_its_connection, finish),
+		cmocka_unit_test_teardown(an_endless_chunk_size_line_leaves_the_server_at_rest, finish),
 		cmocka_unit_test_teardown(a_large_document_is_served_under_the_filter, finish),
 		cmocka_unit_test_teardown(the_document_changes_while_it_is_read, finish),
 		cmocka_unit_test(the_store_merges_within_its_limit_and_spares_readers),
