@@ -1,6 +1,5 @@
 #include "api/logger.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <poll.h>
@@ -9,6 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "api/firecracker.h"
+#include "api/line_file.h"
 #include "base/clock.h"
 #include "base/counters.h"
 #include "base/date.h"
@@ -27,6 +28,11 @@ static const char level_names[][6] = { "OFF", "ERROR", "WARN", "INFO", "DEBUG", 
 static struct logger_settings current = { .fd = -1, .level = VMM_LOG_WARN };
 static const char *instance_id = LOGGER_DEFAULT_ID;
 static counter_t missed;
+static _Atomic int report_fd = -1;
+
+static _Thread_local bool on_main_thread; /* which is the one that sets the file */
+static _Atomic size_t stray_bytes;
+static int mend_event = -1;
 
 const struct log process_log = { .write = logger_write };
 
@@ -57,10 +63,28 @@ static void line_add_time(struct line *line)
 		 date.minute, date.second, now % NS_PER_S);
 }
 
-/* fd is -1 for stderr, whose flags are the caller's: it is asked for room instead of being made non-blocking. */
-static void line_send(struct line *line, int fd, time_t wait_s)
+/* stderr's flags are the caller's, so it is asked for room instead of being made non-blocking. */
+static bool send_to_stderr(const struct line *line, time_t wait_s)
 {
 	struct pollfd room = { .fd = STDERR_FILENO, .events = POLLOUT };
+
+	return ppoll(&room, 1, &(struct timespec){ .tv_sec = wait_s }, NULL) == 1 &&
+	       write(STDERR_FILENO, line->text, line->length) == (ssize_t)line->length;
+}
+
+static bool send_to_file(const struct line *line, int fd)
+{
+	bool whole;
+
+	logger_mend();
+	whole = line_file_append(fd, line->text, line->length, &stray_bytes);
+	logger_mend();
+	return whole;
+}
+
+/* fd is -1 for stderr. */
+static void line_send(struct line *line, int fd, time_t wait_s)
+{
 	int saved = errno;
 
 	for (size_t i = 0; i < line->length; i++)
@@ -68,8 +92,7 @@ static void line_send(struct line *line, int fd, time_t wait_s)
 			line->text[i] = '?';
 	line->text[line->length++] = '\n';
 
-	if ((fd < 0 && ppoll(&room, 1, &(struct timespec){ .tv_sec = wait_s }, NULL) != 1) ||
-	    write(fd < 0 ? STDERR_FILENO : fd, line->text, line->length) != (ssize_t)line->length)
+	if (!(fd < 0 ? send_to_stderr(line, wait_s) : send_to_file(line, fd)))
 		missed++;
 	errno = saved;
 }
@@ -105,6 +128,26 @@ void logger_report(const char *format, ...)
 	if (current.fd >= 0)
 		log_error(&process_log, "%s", line.text + strlen(prefix));
 	line_send(&line, -1, REPORT_WAIT_S);
+	if (report_fd >= 0)
+		(void)!fd_write_all(report_fd, line.text + strlen(prefix), line.length - strlen(prefix));
+}
+
+void logger_report_also_to(int fd)
+{
+	report_fd = fd;
+}
+
+int logger_mend_event(void)
+{
+	return mend_event;
+}
+
+void logger_mend(void)
+{
+	if (stray_bytes && on_main_thread)
+		line_file_take_back(current.fd, &stray_bytes);
+	else if (stray_bytes)
+		fd_signal(mend_event);
 }
 
 void logger_set_id(const char *id)
@@ -133,12 +176,20 @@ void logger_adopt(const struct logger_settings *settings)
 	current = *settings;
 }
 
-/* Opened for reading too, a FIFO keeps its lines until a reader comes, and outlives one that leaves. */
-int logger_open(const char *path, struct vmm_error *error)
+static int set_file(const char *path, struct vmm_error *error)
 {
-	int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0666);
+	int fd = mend_event < 0 ? fd_event(error) : mend_event;
 
-	return fd < 0 ? error_errno(error, "cannot open \"%s\"", path) : fd;
+	if (fd < 0)
+		return fd;
+	mend_event = fd;
+	fd = line_file_open(path, error);
+	if (fd < 0)
+		return error_blame(error, fd, "log_path");
+	fd_close(&current.fd);
+	current.fd = fd;
+	on_main_thread = true;
+	return 0;
 }
 
 static int parse_level(const char *name, enum vmm_log_level *level, struct vmm_error *error)
@@ -157,19 +208,14 @@ static int parse_level(const char *name, enum vmm_log_level *level, struct vmm_e
 
 int logger_configure(const struct logger_change *change, struct vmm_error *error)
 {
-	enum vmm_log_level level = change->log_path || current.fd >= 0 ? VMM_LOG_INFO : VMM_LOG_WARN;
+	enum vmm_log_level level =
+		change->log_path || current.fd >= 0 || as_firecracker() ? VMM_LOG_INFO : VMM_LOG_WARN;
 	int result = change->level ? parse_level(change->level, &level, error) : 0;
 
+	if (!result && change->log_path)
+		result = set_file(change->log_path, error);
 	if (result < 0)
 		return result;
-	if (change->log_path) {
-		int fd = logger_open(change->log_path, error);
-
-		if (fd < 0)
-			return error_blame(error, fd, "log_path");
-		fd_close(&current.fd);
-		current.fd = fd;
-	}
 	if (change->module)
 		snprintf(current.module, sizeof(current.module), "%s", change->module);
 	current.level = level;

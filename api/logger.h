@@ -2,8 +2,8 @@
  * The process's log, in Firecracker's line format. It goes to stderr until it is given a file.
  *
  * Writing is safe on any thread and in a signal handler: it allocates nothing, takes no lock, and makes no system
- * call but ppoll and write. A line is written whole or not at all, and a slow reader is never waited for.
- * The settings may change only while the process has a single thread.
+ * call but ppoll and write, except on the main thread. A line is written whole or not at all, and a slow reader is
+ * never waited for. The settings may change only while the process has a single thread.
  */
 #pragma once
 
@@ -29,6 +29,9 @@ void logger_write(void *context, const struct vmm_log_entry *entry);
 /* Tells the user why the process is about to end: "vmm: message" on stderr, and a line in the log's file. */
 void logger_report(const char *format, ...) PRINTF(1, 2);
 
+/* Sends the text of each report to this descriptor too; -1 ends that. */
+void logger_report_also_to(int fd);
+
 /* The name of the VM in each line. The string must last as long as the process. */
 void logger_set_id(const char *id);
 const char *logger_id(void);
@@ -36,7 +39,7 @@ const char *logger_id(void);
 /* The members are the keys of PUT /logger. NULL keeps the file and the module. */
 struct logger_change {
 	const char *log_path;
-	const char *level; /* in any letter case. NULL: Info in a file, Warning on stderr */
+	const char *level; /* in any letter case. NULL: Info in a file or as Firecracker, else Warning */
 	const char *module;
 	bool show_level;
 	bool show_log_origin;
@@ -50,8 +53,10 @@ const struct logger_settings *logger_settings(void);
 int logger_copy(struct logger_settings *settings, struct vmm_error *error);
 void logger_adopt(const struct logger_settings *settings);
 
-/* Opens a file or a FIFO, which need not have a reader, for whole lines. Returns the descriptor. */
-int logger_open(const char *path, struct vmm_error *error);
+/* When a full disk takes only part of a line from another thread, this descriptor polls readable, and the main thread
+ * removes that part with logger_mend. It is -1 until the log has a file. */
+int logger_mend_event(void);
+void logger_mend(void);
 
 /* How many lines could not be written. */
 uint64_t logger_missed(void);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 
 struct api;
+struct firecracker_metrics;
 
 enum latency {
 	LATENCY_PAUSE,
@@ -17,13 +18,15 @@ enum latency {
 };
 
 struct metrics {
-	int fd; /* -1 until metrics_open */
-	bool emit_id;
-	json_t *properties;
+	int fd;           /* -1 until metrics_open */
+	json_t *labels;   /* members for each line */
 	json_t *reported; /* the totals at the last line that was written */
 	uint64_t due;     /* the time of the next line; 0 until the first */
+	_Atomic size_t stray_bytes;
+	struct firecracker_metrics *firecracker; /* under that name, it makes the lines */
 
 	uint64_t missed;
+	_Atomic uint64_t broken_pipes; /* as Firecracker counts SIGPIPE */
 	uint64_t deprecated_calls;
 	uint64_t startup_us;
 	uint64_t startup_cpu_us;
@@ -46,8 +49,8 @@ void metrics_flush(struct api *api);
 /* Writes the periodic line if it is due. Returns the milliseconds until the next, or -1 if there is none. */
 int metrics_tick(struct api *api);
 
-/* Writes a last line that holds only the signal that ends the process. Safe in its handler. */
-void metrics_report_signal(struct metrics *metrics, int signal);
+/* Writes a last line for the signal that ends the process. Safe in its handler, on the main thread. */
+void metrics_report_signal(struct api *api, int signal);
 
 /* Keeps the time that an operation took, from its clock_now at the outset. */
 void metrics_time(struct metrics *metrics, enum latency operation, uint64_t began);

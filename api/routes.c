@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "api/logger.h"
+#include "api/firecracker.h"
 #include "api/section.h"
 
 #define MAX_ID_BYTES 128
@@ -188,6 +188,7 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 	int result = find_route(request, id, &error);
 
 	api_resume_if_owed(api);
+	firecracker_log_request(request);
 	if (result >= 0) {
 		struct route_counts *counts = &api->route_counts[result];
 
@@ -204,9 +205,11 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 	reply.deprecated = call.deprecated;
 	api->metrics.deprecated_calls += call.deprecated;
 
-	/* Bodies stay out of the log: the metadata holds secrets. */
-	log_info(&process_log, "%.16s %.128s: %u%s%s", request->method, request->path, reply.status,
-		 result < 0 ? " " : "", result < 0 ? error.message : "");
+	if (as_firecracker())
+		firecracker_log_reply(request, &reply, result < 0 ? error.message : NULL);
+	else
+		log_info(&process_log, "%.16s %.128s: %u%s%s", request->method, request->path, reply.status,
+			 result < 0 ? " " : "", result < 0 ? error.message : "");
 	return reply;
 }
 

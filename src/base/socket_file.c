@@ -4,6 +4,22 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+sigset_t socket_file_hold_signals(void)
+{
+	sigset_t held, earlier;
+
+	sigfillset(&held);
+	sigdelset(&held, SIGSYS); /* blocked, these two kill without a word */
+	sigdelset(&held, SIGSEGV);
+	pthread_sigmask(SIG_BLOCK, &held, &earlier);
+	return earlier;
+}
+
+void socket_file_release_signals(const sigset_t *earlier)
+{
+	pthread_sigmask(SIG_SETMASK, earlier, NULL);
+}
+
 bool socket_file_note(struct socket_file *file, const char *path)
 {
 	struct stat status;

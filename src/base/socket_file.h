@@ -1,6 +1,7 @@
 /* A socket that this process listens on, remembered so that even a signal handler can remove it. */
 #pragma once
 
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/types.h>
@@ -11,6 +12,11 @@ struct socket_file {
 	dev_t device;
 	ino_t inode;
 };
+
+/* Between these two the calling thread takes no signal that can wait. Make a socket and note it there, or a signal that
+ * ends the process could leave it behind. */
+sigset_t socket_file_hold_signals(void);
+void socket_file_release_signals(const sigset_t *earlier);
 
 /* path is NULL for none. Returns false, with errno set, if there is nothing at the path. */
 bool socket_file_note(struct socket_file *file, const char *path);

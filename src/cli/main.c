@@ -47,7 +47,7 @@ static int monitor_main(int argc, char **argv)
 
 	if (flags_parse(argc, argv, &flags, &error) < 0) {
 		logger_report("%s; see vmm --help", error.message);
-		return STATUS_BAD_FLAG;
+		process_exit(STATUS_BAD_FLAG);
 	}
 	if (argc == 1 && !as_firecracker())
 		logger_report("no flags given, so the API is to be at %s; see vmm --help", flags.api_sock);

@@ -1,6 +1,8 @@
 /* The life of a process that runs one VM. Until the guest starts, it does only what cannot wait. */
 #include "cli/monitor.h"
 
+#include <signal.h>
+#include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -26,7 +28,7 @@ static void remove_traces(int signal)
 {
 	socket_file_remove(&api_socket);
 	socket_file_remove(&api.vsock);
-	metrics_report_signal(&api.metrics, signal);
+	metrics_report_signal(&api, signal);
 }
 
 /* Ends the process if result is an error. flag may be NULL. */
@@ -76,12 +78,24 @@ static void on_start_ended(bool started)
 	require(seccomp_confine(ROLE_CONTROL, &error), NULL, &error);
 }
 
+/* One that our own log has raised is only counted, or there would be no end to them. */
+static void on_broken_pipe(int signal, siginfo_t *info, UNUSED void *context)
+{
+	api.metrics.broken_pipes++;
+	if (info->si_pid != getpid())
+		firecracker_log(VMM_LOG_ERROR, "Received signal %d, code %d.", signal, info->si_code);
+}
+
 static void prepare_process(void)
 {
 	struct rlimit files;
 	uint32_t seed;
 
 	process_catch_signals(remove_traces);
+	if (as_firecracker())
+		sigaction(SIGPIPE,
+			  &(struct sigaction){ .sa_sigaction = on_broken_pipe, .sa_flags = SA_SIGINFO | SA_RESTART },
+			  NULL);
 	/* After the jailer's fexecve, older kernels name the process by a descriptor's number. */
 	prctl(PR_SET_NAME, program_invocation_short_name);
 	/* Each vsock connection takes a descriptor. */
@@ -106,9 +120,10 @@ static void open_logger(const struct flags *flags)
 	result = logger_configure(&change, &error);
 	if (result == -EINVAL) {
 		logger_report("--level: %s", error.message);
-		process_exit(STATUS_BAD_FLAG);
+		process_exit(as_firecracker() ? STATUS_FIRECRACKER_BAD_LEVEL : STATUS_BAD_FLAG);
 	}
 	require(result, "--log-path", &error);
+	firecracker_log(VMM_LOG_INFO, "Running Firecracker v" API_LEVEL);
 }
 
 static void open_metrics(const struct flags *flags)
@@ -159,8 +174,10 @@ static void open_api(const struct flags *flags)
 	api.start_ended = on_start_ended;
 	require(api_open(&api, flags->metadata_limit, &error), NULL, &error);
 	open_metrics(flags);
-	if (flags->metadata)
+	if (flags->metadata) {
 		require(load_metadata(flags, &error), "--metadata", &error);
+		firecracker_log(VMM_LOG_INFO, "Successfully added metadata to mmds from file");
+	}
 }
 
 static void confine(const struct flags *flags)
@@ -177,8 +194,9 @@ static void confine(const struct flags *flags)
 /* A guest may end at once, and the reply that says that it has started is still sent. */
 static void serve_until_the_end(struct server *server, struct vmm_exit *end)
 {
-	struct pollfd waits[SERVER_POLL_COUNT + 1];
+	struct pollfd waits[SERVER_POLL_COUNT + 2];
 	struct pollfd *guest = &waits[SERVER_POLL_COUNT];
+	struct pollfd *torn_log = &waits[SERVER_POLL_COUNT + 1];
 	struct vmm_error error;
 
 	do {
@@ -186,8 +204,11 @@ static void serve_until_the_end(struct server *server, struct vmm_exit *end)
 		bool busy = server_prepare(server, waits);
 
 		*guest = (struct pollfd){ .fd = api_started(&api) ? vmm_event_fd(api.vm) : -1, .events = POLLIN };
+		*torn_log = (struct pollfd){ .fd = logger_mend_event(), .events = POLLIN };
 		if (poll(waits, ARRAY_SIZE(waits), busy ? 0 : timeout) < 0 && errno != EINTR)
 			require(error_errno(&error, "cannot wait for the guest"), NULL, &error);
+		if (torn_log->revents && eventfd_read(torn_log->fd, &(eventfd_t){ 0 }) == 0)
+			logger_mend();
 		require(server_run(server, waits, &error), NULL, &error);
 	} while (!guest->revents || server_prepare(server, waits) || vmm_wait(api.vm, 0, end) < 0);
 }
@@ -199,33 +220,54 @@ static enum process_status status_of(enum vmm_exit_reason reason)
 	return reason == VMM_EXIT_FAILURE ? STATUS_FAILURE : STATUS_GUEST_CRASHED;
 }
 
+static int listen_for_api(const char *path)
+{
+	struct vmm_error error;
+	sigset_t earlier = socket_file_hold_signals();
+	int listener = unix_listen(path, &error);
+
+	if (listener >= 0)
+		socket_file_note(&api_socket, path);
+	socket_file_release_signals(&earlier);
+	require(listener, "--api-sock", &error);
+	firecracker_log(VMM_LOG_INFO, "Listening on API socket (\"%s\").", path);
+	return listener;
+}
+
+static void run_config_file(const struct flags *flags)
+{
+	struct vmm_error error;
+
+	require(config_run_file(&api, flags->config_file, &error), NULL, &error);
+	if (flags->no_api && vmm_get_config(api.vm)->state == VMM_PAUSED)
+		require(error_set(&error, EINVAL, "nothing could resume the VM; set snapshot.resume_vm"), "--no-api",
+			&error);
+	firecracker_log(VMM_LOG_INFO, "Successfully started microvm that was configured from one single json");
+}
+
 void monitor_run(const struct flags *flags)
 {
 	struct server server = { .api = &api, .payload_limit = flags->payload_limit, .listener = -1, .refused = -1 };
-	struct vmm_error error;
 	struct vmm_exit end;
 
 	prepare_process();
 	open_logger(flags);
 	has_api = !flags->no_api;
-	if (has_api) {
-		server.listener = unix_listen(flags->api_sock, &error);
-		require(server.listener, "--api-sock", &error);
-		socket_file_note(&api_socket, flags->api_sock);
-	}
+	if (has_api)
+		server.listener = listen_for_api(flags->api_sock);
 	open_api(flags);
 	confine(flags);
+	if (has_api)
+		firecracker_log(VMM_LOG_INFO, "API server started.");
 	if (flags->config_file)
-		require(config_run_file(&api, flags->config_file, &error), NULL, &error);
-	if (flags->no_api && vmm_get_config(api.vm)->state == VMM_PAUSED)
-		require(error_set(&error, EINVAL, "nothing could resume the VM; set snapshot.resume_vm"), "--no-api",
-			&error);
+		run_config_file(flags);
 	log_info(&process_log, "vmm %s is %s", vmm_version(), flags->config_file ? "running" : "waiting for the API");
 
 	serve_until_the_end(&server, &end);
-	metrics_flush(&api);
+	firecracker_log(VMM_LOG_INFO, "Vmm is stopping.");
 	/* This finishes the disk requests. The kernel frees the rest faster than we could, piece by piece. */
 	vmm_pause(api.vm, NULL);
+	metrics_flush(&api);
 	if (status_of(end.reason) == STATUS_OK)
 		log_info(&process_log, "%s", end.message);
 	else

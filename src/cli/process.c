@@ -12,7 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "api/logger.h"
+#include "api/firecracker.h"
 #include "base/clock.h"
 #include "base/thread.h"
 #include "cli/terminal.h"
@@ -69,6 +69,7 @@ static void clean_up(int signal)
 	terminal_restore();
 	if (cleanup)
 		cleanup(signal);
+	logger_mend();
 }
 
 static void die_by(int number)
@@ -119,6 +120,12 @@ static void on_fatal_signal(int signal, siginfo_t *info, UNUSED void *context)
 		if (fatal_signals[i].signal == signal)
 			status = fatal_signals[i].status;
 
+	if (status != BY_SIGNAL)
+		firecracker_log(VMM_LOG_ERROR, "Shutting down VM after intercepting signal %d, code %d.", signal,
+				info->si_code);
+	if (signal == SIGSYS && info->si_code > 0)
+		firecracker_log(VMM_LOG_ERROR, "Shutting down VM after intercepting a bad syscall (%d).",
+				info->si_syscall);
 	if (signal == SIGSYS && info->si_code > 0)
 		logger_report("the seccomp filter forbids system call %d (%s) on the thread \"%s\"", info->si_syscall,
 			      seccomp_call_name(info->si_syscall), thread);
@@ -158,12 +165,14 @@ void process_catch_signals(void (*cleanup)(int signal))
 void process_exit(int status)
 {
 	clean_up(0);
+	firecracker_log_exit(status);
 	exit(status);
 }
 
 void process_abort(int status, const char *message)
 {
 	logger_report("%s", message);
+	firecracker_log_exit(status);
 	end(status, 0);
 }
 
@@ -174,6 +183,7 @@ void process_drive_failed(UNUSED void *context, const char *drive_id, int code)
 		return;
 	logger_report("drive %s: a write went past the limit on a file's size (RLIMIT_FSIZE, the jail's fsize)",
 		      drive_id);
+	firecracker_log(VMM_LOG_ERROR, "Shutting down VM after intercepting signal %d, code 0.", SIGXFSZ);
 	end(FILE_SIZE_STATUS, SIGXFSZ);
 }
 

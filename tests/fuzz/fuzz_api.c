@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "api/config.h"
+#include "api/line_file.h"
 #include "api/logger.h"
 #include "api/routes.h"
 #include "base/fd.h"
@@ -97,7 +98,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct vmm_error error;
 
 	serving = true;
-	logger_adopt(&(struct logger_settings){ .fd = logger_open("disk", &error), .level = VMM_LOG_INFO });
+	logger_adopt(&(struct logger_settings){ .fd = line_file_open("disk", &error), .level = VMM_LOG_INFO });
 	FUZZ_CHECK(api_open(&api, METADATA_LIMIT, &error) == 0);
 	for (char *rest = text; rest;)
 		serve(&api, strsep(&rest, "\n"));

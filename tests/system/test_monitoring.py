@@ -1,5 +1,6 @@
 """The log and the metrics."""
 
+import contextlib
 import datetime
 import fcntl
 import json
@@ -9,7 +10,7 @@ import signal
 import time
 
 import pytest
-from harness import drive, small_config
+from harness import drive, mounted, small_config, wait_until
 
 STAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}"
 
@@ -101,6 +102,69 @@ def test_a_full_stderr_holds_nothing_up_and_keeps_its_flags(spawn):
     assert vm.wait() == 156
     os.close(reader)
     os.close(writer)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=64k", "small") as folder:
+        yield folder
+
+
+def fill(folder) -> None:
+    with contextlib.suppress(OSError), open(folder / "filler", "wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
+
+
+def test_a_full_disk_tears_no_line_of_the_log(spawn, small_disk):
+    api = spawn(flags=["--log-path", small_disk / "log", "--module", "routes"]).api
+    api.refused("GET", "/" + "x" * 100)
+    fill(small_disk)
+    flood(api)
+    assert (small_disk / "log").read_text().endswith("x\n")
+    (small_disk / "filler").unlink()
+    api.refused("GET", "/" + "x" * 100)
+    lines = (small_disk / "log").read_text().splitlines(keepends=True)
+    assert all(re.fullmatch(rf"{STAMP} \S+ GET /x+: 400 there is no route /x{{100}}\n", line) for line in lines)
+    assert len(lines) < 502 == len(lines) + prometheus(api)["vmm_logger_missed_log_count_total"]
+
+
+@pytest.mark.kvm
+def test_a_line_that_another_thread_tears_is_removed(spawn, small_disk):
+    earlier = "x" * 4090 + "\n"
+    (small_disk / "log").write_text(earlier)
+    fill(small_disk)
+    with open("/dev/full", "w") as full:  # so the vCPU's thread warns that the console's output is lost
+        vm = spawn(small_config(), ["--log-path", small_disk / "log", "--level", "Warning"], stdout=full)
+    wait_until(lambda: prometheus(vm.api)["vmm_logger_missed_log_count_total"], vm.report)
+    wait_until(lambda: (small_disk / "log").read_text() == earlier, "the part of a line to go")
+
+
+def test_a_log_that_reaches_the_limit_on_its_size_ends_the_process_and_is_whole(spawn, tmp_path):
+    vm = spawn(flags=["--log-path", tmp_path / "log"], prefix=["prlimit", "--fsize=3000"])
+    with pytest.raises((AssertionError, ConnectionError)):
+        flood(vm.api)
+    assert vm.wait() == 151
+    assert (tmp_path / "log").read_text().endswith("\n")
+
+
+@pytest.mark.kvm
+@pytest.mark.parametrize("name", ["vmm", "firecracker"])
+def test_a_full_disk_loses_no_count_and_tears_no_line_of_metrics(spawn, small_disk, firecracker, name):
+    def lines() -> list[dict]:
+        return [json.loads(line) for line in (small_disk / "metrics").read_text().splitlines()]
+
+    binary = firecracker.rename(firecracker.with_name(name))
+    api = spawn(small_config(), ["--metrics-path", small_disk / "metrics"], binary=binary).api
+    api.get("/")
+    fill(small_disk)
+    for _ in range(10):
+        api.action("FlushMetrics")
+    assert 0 < len(lines()) < 11
+    (small_disk / "filler").unlink()
+    api.action("FlushMetrics")
+    assert sum(line["put_api_requests"]["actions_count"] for line in lines()) == 11
+    assert len(lines()) + sum(line["logger"]["missed_metrics_count"] for line in lines()) == 12
 
 
 def test_requests_are_counted(spawn):

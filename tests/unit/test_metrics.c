@@ -84,8 +84,8 @@ static void no_length_of_line_is_ever_cut(void **state)
 		char byte;
 
 		memset(fixture->text, 'x', padding);
-		json_decref(metrics->properties);
-		metrics->properties = json_pack("{ss%}", "padding", fixture->text, padding);
+		json_decref(metrics->labels);
+		metrics->labels = json_pack("{ss%}", "padding", fixture->text, padding);
 		metrics_flush(&fixture->api);
 		assert_int_equal(read(fixture->reader, &byte, 1), 1);
 		for (; metrics->missed == missed; written++)
