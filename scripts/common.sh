@@ -6,6 +6,8 @@ repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/vmm
 python_tools=$cache/python
 PATH=$PATH:/usr/sbin:/sbin
+# The machines that scripts/emulated-host offers. The first is its default.
+beds=(amd amd-smp amd-6.1 amd-5.10 intel)
 
 say() {
 	echo "${0##*/}: $*" >&2
@@ -26,6 +28,10 @@ need() {
 	for program; do
 		command -v "$program" >/dev/null || die "$program is not installed; run scripts/setup"
 	done
+}
+
+check_bed() {
+	[[ " ${beds[*]} " == *" $1 "* ]] || die "there is no bed \"$1\"; there are: ${beds[*]}"
 }
 
 # Prints a short hash of stdin.
@@ -83,4 +89,22 @@ as_root() {
 	else
 		sudo --preserve-env env "PATH=$PATH" PYTHONDONTWRITEBYTECODE=1 "$@"
 	fi
+}
+
+# debian_apt RELEASE: fills the array `apt` with an apt-get for that release of Debian, at the mirror that this machine
+# uses. Its lists and downloads go into the current folder, so it needs no root and leaves the system's apt as it is.
+debian_apt() {
+	local mirror type
+	# shellcheck disable=SC2016 # apt expands it
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+	[ -n "$mirror" ] || { say "apt knows no Debian mirror; run scripts/setup" && return 1; }
+	mkdir -p none lists/partial archives/partial
+	for type in deb deb-src; do
+		echo "$type [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main"
+	done >sources.list
+	apt=(apt-get -qq -o Dir::Etc::sourcelist="$PWD/sources.list" -o Dir::Etc::sourceparts="$PWD/none"
+		-o Dir::State::lists="$PWD/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$PWD"
+		-o Dir::Cache::archives="$PWD/archives" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)"
+		-o Acquire::Languages=none)
+	"${apt[@]}" update
 }

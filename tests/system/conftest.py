@@ -43,23 +43,35 @@ def network() -> Iterator[None]:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--beds", help="run only tests that need one of these: native,kvm,linux,emulated")
+    parser.addoption("--local", default="", help="which of native,kvm,linux this machine can run")
+    parser.addoption("--chosen", help="the tests that need KVM belong on each of these beds, and the rest nowhere")
+    parser.addoption("--also", action="store_true", help="heed the marker also_on")
+    parser.addoption("--place", help='run only the tests that belong "here", or on this bed')
     parser.addoption(
-        "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its bed"
+        "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its places"
     )
     parser.addoption("--claims", type=Path, help="a folder through which several runs share out the modules")
 
 
-def bed(item: pytest.Item) -> str:
-    return next((name for name in ("emulated", "linux", "kvm") if item.get_closest_marker(name)), "native")
+def marked_beds(item: pytest.Item, marker: str) -> list[str]:
+    return [bed for mark in item.iter_markers(marker) for bed in mark.args]
+
+
+def places(item: pytest.Item) -> list[str]:
+    option, only = item.config.option, marked_beds(item, "only_on")
+    need = next((name for name in ("only_on", "emulated", "linux", "kvm") if item.get_closest_marker(name)), "native")
+    if option.chosen:
+        return [bed for bed in option.chosen.split(",") if need != "native" and (bed in only or not only)]
+    first = only or ["here" if need in option.local.split(",") else "amd"]
+    return first + (marked_beds(item, "also_on") if option.also else [])
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.option.beds:
-        items[:] = [item for item in items if bed(item) in config.option.beds.split(",")]
+    if config.option.place:
+        items[:] = [item for item in items if config.option.place in places(item)]
     if config.option.tally and config.option.collectonly:
-        config.option.tally.write_text("".join(f"{bed(item)} {item.path}\n" for item in items))
+        config.option.tally.write_text("".join(f"{place} {item.path}\n" for item in items for place in places(item)))
 
 
 @functools.cache
@@ -82,5 +94,5 @@ def pytest_runtest_makereport(item: pytest.Item) -> pytest.TestReport:
     report = yield
     if item.config.option.tally and (report.when == "call" or not report.passed):
         with open(item.config.option.tally, "a") as tally:
-            print(report.outcome, f"tests/{item.nodeid}", file=tally)
+            print(report.outcome, f"tests/{item.nodeid}", f"({item.config.option.place})", file=tally)
     return report

@@ -1,0 +1,104 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034,SC2154 # it shares its variables with the script
+# The part of scripts/emulated-host that runs an AMD machine on QEMU.
+
+last_word=reboot
+modules=(qemu_fw_cfg virtio_pci virtio_blk 9pnet_virtio 9p kvm-amd tun veth loop ext4 xfs crc32c_generic overlay
+	nft_nat nft_masq nft_chain_nat nft_ct)
+# No ERMS: QEMU copies and clears a byte at a time when it is used, which takes seconds where a guest has run before.
+hardware=(-accel tcg -M q35 -cpu "${cpu:-max},svm=on,npt=on,la57=off,erms=off,check=off" -smp "$processors" -m "${memory:-4096}")
+! $counting || hardware+=(-icount shift=0)
+
+# With its libraries, down to the C library, so that it runs on Debian 12 too.
+fetch_qemu_10() {
+	local package
+	say "fetching QEMU 10 from Debian trixie; this happens once"
+	mkdir "$1/work"
+	cd "$1/work" || exit
+	{ debian_apt trixie && "${apt[@]}" install --download-only --no-install-recommends qemu-system-x86 >/dev/null; } ||
+		die "apt cannot fetch qemu-system-x86"
+	for package in archives/{lib,qemu,seabios,zlib}*.deb; do
+		dpkg -x "$package" ..
+	done
+	rm -r "$1/work"
+}
+
+# With two processors and Linux guests, QEMU 7.2 crashes the kernel (threaded) or stalls the guests (round-robin).
+choose_qemu() {
+	local root=$cache/qemu-10/usr libraries=$cache/qemu-10/usr/lib/x86_64-linux-gnu
+	if [ "$processors" = 1 ]; then
+		need qemu-system-x86_64
+		qemu=(qemu-system-x86_64)
+	else
+		cached qemu-10 fetch_qemu_10
+		qemu=(env "QEMU_MODULE_DIR=$libraries/qemu" "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries"
+			"$root/bin/qemu-system-x86_64" -L "$root/share/qemu" -L "$root/share/seabios")
+	fi
+}
+
+# machine RESUMED SECONDS [QEMU_OPTION...]
+machine() {
+	local resumed=$1 seconds=$2 share=security_model=none,multidevs=remap
+	shift 2
+	truncate -s 8G "$job/disk"
+	exec timeout --foreground "$seconds" "${qemu[@]}" "${hardware[@]}" -nodefaults -display none -no-reboot \
+		-fw_cfg "name=opt/vmm/resumed,string=$resumed" \
+		-kernel "$kernel/vmlinuz" -initrd "$saved/initrd" -append "$arguments" \
+		-drive "file=$job/disk,format=raw,if=virtio,cache=unsafe,discard=unmap" \
+		-virtfs "local,path=/,mount_tag=root,readonly=on,$share" \
+		-virtfs "local,path=${PWD//,/,,},mount_tag=cwd,$share" \
+		-virtfs "local,path=$job,mount_tag=job,$share" "$@"
+}
+
+# While a guest runs, QEMU 7.2 now and then drops the flag that says that an interrupt is waiting. If that was the
+# timer's, no other is due and the machine stands still. Any new interrupt sets the flag again, so we type a key each
+# second: XON, which the console swallows.
+heartbeat() {
+	while sleep 1 && printf '\021'; do :; done
+}
+
+# Booting takes a quarter of a minute and resuming a second, so the machine boots only once.
+boot_and_save() {
+	local saved=$1
+	say "booting the machine and saving it; this happens once"
+	make_initrd "${modules[@]}" >"$saved/initrd"
+	{
+		until grep -qs "ready to be saved" "$job/console" || [ -e "$job/ended" ]; do sleep 0.2; done
+		echo "migrate_set_parameter max-bandwidth 10G"
+		echo "migrate \"exec:cat >'$saved/state'\""
+		echo "info migrate"
+		echo quit
+	} | {
+		(machine 0 600 -serial "file:$job/console" -monitor stdio >"$job/monitor") || true
+		touch "$job/ended"
+	}
+	grep -qE "[Ss]tatus:\s+completed" "$job/monitor" ||
+		die "the machine did not boot:" "$(tail "$job/console" "$job/monitor")"
+}
+
+prepare_machine() {
+	choose_qemu
+	# The saved machine holds its clock's rate, which is this processor's.
+	saved=$cache/emulated-host-$({
+		"${qemu[@]}" --version
+		ls "$kernel/lib/modules"
+		grep -m1 "model name" /proc/cpuinfo
+		declare -f machine
+		echo "${modules[*]} $arguments ${hardware[*]}"
+		cat "$init"
+	} | digest)
+	cached "${saved##*/}" boot_and_save
+}
+
+run_machine() {
+	local resume=(-incoming fd:3 -chardev "stdio,id=console,signal=off" -serial chardev:console)
+	if $terminal; then
+		(machine 1 "${seconds:-0}" "${resume[@]}" 3<"$saved/state") || true
+	else
+		# Through a pipe, since QEMU makes its stdout non-blocking.
+		mkfifo "$job/output"
+		machine 1 "$seconds" "${resume[@]}" 3<"$saved/state" < <(exec 2>/dev/null && heartbeat) >"$job/output" &
+		cat "$job/output" &
+		wait
+	fi
+}
