@@ -195,7 +195,7 @@ static int explain_stop(struct sandbox *sandbox, struct vmm_error *error)
 
 	if (result < 0)
 		return result;
-	if (sandbox->stop_reason == KVM_EXIT_HLT)
+	if (sandbox->stop_reason == KVM_EXIT_IO && trap_caught(&sandbox->space, &stop))
 		return trap_explain(&sandbox->space, &stop, error);
 	if (sandbox->stop_reason == KVM_EXIT_IO)
 		return error_set(error, EILSEQ, "the function used an IO port near 0x%" PRIx64, stop.rip);

@@ -1,7 +1,10 @@
 /*
- * The only code that runs in ring 0 is one HLT for each exception, so the place where a vCPU halts tells the vector,
- * and the processor has left the faulting address on the stack. Nothing returns from there: the host restarts the vCPU.
- * SYSCALL is not enabled, no gate is open to INT, and the GDT has no 32-bit code and no LDT.
+ * The only code that runs in ring 0 is one port write for each exception, so the place where a vCPU stops tells the
+ * vector, and the processor has left the faulting address on the stack. Nothing returns from there: the host restarts
+ * the vCPU. SYSCALL is not enabled, no gate is open to INT, and the GDT has no 32-bit code and no LDT.
+ *
+ * HLT would be simpler. But on Intel, some kernels from 6.12 to 6.18 return from it without reading the processor's
+ * page-modification log. The function's last writes would then miss the dirty log, and survive the reset.
  */
 #include "function/trap.h"
 
@@ -9,6 +12,8 @@
 #include <string.h>
 
 #define VECTOR_COUNT 32
+#define HANDLER_PORT 0x80
+#define OPCODE_OUT 0xe6
 #define OPCODE_HLT 0xf4
 #define OPCODE_ESCAPE 0x0f
 #define OPCODE_SYSCALL 0x05
@@ -47,11 +52,16 @@ struct frame {
 	uint64_t ss;
 };
 
+struct handler {
+	uint8_t out[2];
+	uint8_t halt; /* where the vCPU stands after the write; it never runs */
+};
+
 struct system_page {
 	struct gate idt[VECTOR_COUNT];
 	uint64_t gdt[GDT_END / 8];
 	struct tss tss;
-	uint8_t handlers[VECTOR_COUNT];
+	struct handler handlers[VECTOR_COUNT];
 	_Alignas(16) struct frame stack;
 };
 
@@ -74,9 +84,9 @@ struct bare_entry trap_install(struct space *space)
 		.tss.denied_ports = { (uint8_t)~BIT(TRAP_DOORBELL_PORT), 0xff },
 	};
 	for (uint32_t vector = 0; vector < VECTOR_COUNT; vector++) {
-		uint64_t handler = ADDRESS_OF(space, handlers) + vector;
+		uint64_t handler = ADDRESS_OF(space, handlers) + vector * sizeof(struct handler);
 
-		page->handlers[vector] = OPCODE_HLT;
+		page->handlers[vector] = (struct handler){ { OPCODE_OUT, HANDLER_PORT }, OPCODE_HLT };
 		page->idt[vector] =
 			(struct gate){ (uint16_t)handler, KERNEL_CODE, GATE_INTERRUPT, (uint16_t)(handler >> 16), 0 };
 	}
@@ -142,10 +152,20 @@ static bool follows_system_call(struct space *space, uint64_t rcx)
 	       code[1] == OPCODE_SYSCALL;
 }
 
+static uint64_t vector_of(const struct space *space, const struct bare_stop *stop)
+{
+	return (stop->rip - ADDRESS_OF(space, handlers)) / sizeof(struct handler);
+}
+
+bool trap_caught(const struct space *space, const struct bare_stop *stop)
+{
+	return vector_of(space, stop) < VECTOR_COUNT;
+}
+
 int trap_explain(struct space *space, const struct bare_stop *stop, struct vmm_error *error)
 {
 	struct system_page *page = space_host(space, AREA_SYSTEM);
-	uint64_t vector = stop->rip - 1 - ADDRESS_OF(space, handlers);
+	uint64_t vector = vector_of(space, stop);
 	struct frame frame = page->stack;
 
 	page->stack = (struct frame){ 0 };

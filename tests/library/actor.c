@@ -172,6 +172,9 @@ long vmm_guest_main(const void *input, size_t input_size, void *output, size_t o
 	case ACT_MARK:
 		mark(order->argument, output, MAILBOX);
 		return 0;
+	case ACT_LITTER:
+		mark(order->argument, output, MAILBOX);
+		__builtin_trap();
 	case ACT_SEARCH:
 		return reply(output, search(order->argument, input, output, MAILBOX));
 	case ACT_AMBUSH:

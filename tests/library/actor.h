@@ -11,6 +11,7 @@ enum act {
 	ACT_RETURN, /* returns the argument as its result */
 	ACT_WORK,   /* returns after that many turns of a loop */
 	ACT_MARK,   /* marks its data, stack, output, registers and that many pages of its heap */
+	ACT_LITTER, /* does the same, and faults */
 	ACT_SEARCH, /* returns the places, as bits, in which it finds a mark; the argument is the size of its areas */
 	ACT_DESERT, /* claims to be done, and spins */
 	ACT_AMBUSH, /* claims to be done, and faults */

@@ -106,6 +106,12 @@ static void nothing_survives_a_reset(UNUSED void **state)
 	leave_marks(1);
 	assert_int_equal(act(ACT_UD2, 0), -EILSEQ);
 	assert_int_equal(ask(ACT_SEARCH, AREA_BYTES), 0);
+
+	/* With no exit between the writes and the fault, only Intel's page-modification log knows of them. */
+	for (size_t i = 0; i < ARRAY_SIZE(pages); i++) {
+		assert_int_equal(act(ACT_LITTER, pages[i]), -EILSEQ);
+		assert_int_equal(ask(ACT_SEARCH, AREA_BYTES), 0);
+	}
 }
 
 static void each_misdeed_has_its_error_and_the_next_call_works(UNUSED void **state)
