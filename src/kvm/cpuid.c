@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define LEAF_INVARIANT_TSC 0x80000007
+
 struct cpuid_bits {
 	uint32_t leaf;
 	uint32_t subleaf;
@@ -56,6 +58,7 @@ static const struct cpuid_bits feature_words[] = {
 	{ 0x40000001, 0, VMM_CPUID_EAX, 0 },
 	{ 0x80000001, 0, VMM_CPUID_ECX, BIT(1) | BIT(22) },
 	{ 0x80000001, 0, VMM_CPUID_EDX, 0 },
+	{ LEAF_INVARIANT_TSC, 0, VMM_CPUID_EDX, (uint32_t)~BIT(8) },
 	{ 0x80000008, 0, VMM_CPUID_EBX, BIT(2) | BIT(18) | BIT(19) | BIT(20) },
 	{ 0x80000021, 0, VMM_CPUID_EAX, 0 },
 };
@@ -124,20 +127,30 @@ void cpuid_restrict(struct cpu_id *cpuid)
 	}
 }
 
+static uint32_t address_bits(const struct cpu_id *cpuid)
+{
+	return cpuid_get(cpuid, 0x80000008, 0, VMM_CPUID_EAX) & 0xff;
+}
+
 int cpuid_check_features(const struct cpu_id *offered, const struct cpu_id *wanted, struct vmm_error *error)
 {
 	char list[256];
 	size_t length = 0;
 
+	/* The guest may have put any address that it was promised into its page tables. */
+	if (address_bits(wanted) > address_bits(offered))
+		length = (size_t)snprintf(list, sizeof(list), "%u physical address bits (it has %u)",
+					  address_bits(wanted), address_bits(offered));
 	for (size_t i = 0; i < ARRAY_SIZE(feature_words); i++) {
 		const struct cpuid_bits *word = &feature_words[i];
 		uint32_t missing = cpuid_get(wanted, word->leaf, word->subleaf, word->reg) &
 				   ~cpuid_get(offered, word->leaf, word->subleaf, word->reg) & ~word->bits;
 
 		for (; missing && length < sizeof(list); missing &= missing - 1)
-			length += (size_t)snprintf(list + length, sizeof(list) - length, "%sCPUID 0x%x.%u %s bit %d",
+			length += (size_t)snprintf(list + length, sizeof(list) - length, "%sCPUID 0x%x.%u %s bit %d%s",
 						   length ? ", " : "", word->leaf, word->subleaf,
-						   register_names[word->reg], __builtin_ctz(missing));
+						   register_names[word->reg], __builtin_ctz(missing),
+						   word->leaf == LEAF_INVARIANT_TSC ? " (an invariant TSC)" : "");
 	}
 	if (!length)
 		return 0;

@@ -68,7 +68,7 @@ static int create_vm(struct kvm *kvm, struct vmm_error *error)
 		return result;
 	kvm->vm = result;
 
-	/* Other capabilities show by the failure of their ioctls. Without this one a pause could be missed. */
+	/* Without this one a pause could be missed. What we use without asking is in every KVM since Linux 5.10. */
 	if (!kvm_capability(kvm, KVM_CAP_IMMEDIATE_EXIT))
 		return error_set(error, ENOTSUP,
 				 "this host's KVM lacks KVM_CAP_IMMEDIATE_EXIT; use Linux 5.10 or later");
@@ -157,8 +157,13 @@ int kvm_add_kick(const struct kvm *kvm, struct gpa address, int eventfd, struct 
 int kvm_create_irqchip(const struct kvm *kvm, struct vmm_error *error)
 {
 	struct kvm_pit_config pit = { .flags = KVM_PIT_SPEAKER_DUMMY };
-	int result = kvm_ioctl(kvm->vm, KVM_CREATE_IRQCHIP, 0, error);
+	int result;
 
+	/* Both can be left out of the kernel since Linux 6.17. */
+	if (!kvm_capability(kvm, KVM_CAP_PIT2))
+		return error_set(error, ENOTSUP,
+				 "this host's KVM has no PIT and no IOAPIC; its kernel needs CONFIG_KVM_IOAPIC=y");
+	result = kvm_ioctl(kvm->vm, KVM_CREATE_IRQCHIP, 0, error);
 	return result < 0 ? result : kvm_ioctl(kvm->vm, KVM_CREATE_PIT2, &pit, error);
 }
 

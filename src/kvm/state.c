@@ -15,6 +15,8 @@
 
 /* A host's measurement of its own TSC rate differs from boot to boot by about this much. */
 #define TSC_TOLERANCE_PPM 250
+/* More than a second at any rate. */
+#define TSC_FAR_AWAY BIT(40)
 
 struct vcpu_state {
 	struct cpu_id cpuid;
@@ -100,10 +102,22 @@ bool msr_list_add(struct msr_list *list, uint32_t index)
 	return true;
 }
 
-/* The guest's CPUID offers neither Hyper-V nor VMX. */
+/* These belong to features that the guest is not offered. KVM gives them values of its own, which differ from host to
+ * host, so that one host may refuse another's. Older snapshots hold some of them. */
 static bool is_hidden_msr(uint32_t index)
 {
-	return (index >= 0x40000000 && index <= 0x400001ff) || (index >= 0x480 && index <= 0x493);
+	static const uint32_t ranges[][2] = {
+		{ 0x9e, 0x9e },             /* IA32_SMBASE, which a kernel built without SMM lacks */
+		{ 0x345, 0x345 },           /* IA32_PERF_CAPABILITIES */
+		{ 0x480, 0x493 },           /* VMX */
+		{ 0x40000000, 0x400001ff }, /* Hyper-V */
+		{ 0xc0000104, 0xc0000104 }, /* SVM's TSC ratio, which Linux before 5.16 lacks */
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(ranges); i++)
+		if (index >= ranges[i][0] && index <= ranges[i][1])
+			return true;
+	return false;
 }
 
 /* The TSC comes first, and the deadline last, which would otherwise be measured against the wrong TSC. */
@@ -246,20 +260,41 @@ static int match_tsc_rate(const struct kvm *kvm, const struct kvm_vcpu *vcpu, ui
 	return 0;
 }
 
+/* Drops the hidden MSRs, and moves the TSC on. */
+static void revise_msrs(struct vcpu_state *state, uint64_t missed_ms)
+{
+	uint32_t kept = 0;
+
+	for (uint32_t i = 0; i < state->msr_count; i++) {
+		struct kvm_msr_entry entry = state->msrs[i];
+
+		if (entry.index == MSR_TSC)
+			entry.data += missed_ms * state->tsc_khz;
+		if (!is_hidden_msr(entry.index))
+			state->msrs[kept++] = entry;
+	}
+	state->msr_count = kept;
+}
+
+/* KVM takes a TSC within a second of the last one written as a wish to be in step with that one. This keeps the vCPUs
+ * together. But before Linux 6.7 the zero of a new vCPU counts as written, and a young guest's clock would run back. */
+static int forget_new_tsc(int fd, const struct vcpu_state *state, struct vmm_error *error)
+{
+	struct kvm_msr_entry distant = { .index = MSR_TSC, .data = state->msrs[0].data + TSC_FAR_AWAY };
+	int taken = transfer_msrs(fd, true, &distant, 1, error);
+
+	return taken < 0 ? taken : 0;
+}
+
 static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state *state, struct vmm_error *error)
 {
 	/* The registers clear pending exceptions, so the events follow them. The special registers place the local
 	 * APIC, whose timer mode decides whether the deadline MSR is taken. */
 	const struct step steps[] = {
-		{ STEP(KVM_SET_CPUID2, &state->cpuid) },
-		{ STEP(KVM_SET_MP_STATE, &state->mp_state) },
-		{ STEP(KVM_SET_REGS, &state->regs) },
-		{ STEP(KVM_SET_SREGS, &state->sregs) },
-		{ STEP(KVM_SET_XSAVE, state->xsave) },
-		{ STEP(KVM_SET_XCRS, &state->xcrs) },
-		{ STEP(KVM_SET_DEBUGREGS, &state->debugregs) },
-		{ STEP(KVM_SET_LAPIC, &state->lapic) },
-		{ 0 },
+		{ STEP(KVM_SET_CPUID2, &state->cpuid) }, { STEP(KVM_SET_MP_STATE, &state->mp_state) },
+		{ STEP(KVM_SET_REGS, &state->regs) },    { STEP(KVM_SET_SREGS, &state->sregs) },
+		{ STEP(KVM_SET_XSAVE, state->xsave) },   { STEP(KVM_SET_DEBUGREGS, &state->debugregs) },
+		{ STEP(KVM_SET_LAPIC, &state->lapic) },  { 0 },
 	};
 	int fd = vcpu->kvm.fd;
 	int result = match_tsc_rate(kvm, &vcpu->kvm, state->tsc_khz, error);
@@ -268,6 +303,10 @@ static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state
 	memcpy(vcpu->cpuid.entries, state->cpuid.entries, state->cpuid.count * sizeof(state->cpuid.entries[0]));
 	if (!result)
 		result = run_steps(fd, steps, error);
+	if (!result && kvm_capability(kvm, KVM_CAP_XCRS)) /* absent without XSAVE */
+		result = kvm_ioctl(fd, KVM_SET_XCRS, &state->xcrs, error);
+	if (!result && !vcpu->kvm.index)
+		result = forget_new_tsc(fd, state, error);
 	if (!result)
 		result = load_msrs(fd, state, error);
 	if (!result)
@@ -296,25 +335,18 @@ static int save_chipset(const struct kvm *kvm, struct state_writer *writer, stru
 	return result;
 }
 
-static int load_chipset(const struct kvm *kvm, struct state_reader reader, bool catch_up, struct vmm_error *error)
+static int load_chipset(const struct kvm *kvm, struct chipset_state *state, uint64_t missed_ms, struct vmm_error *error)
 {
-	struct chipset_state state = CHIPSET_STATE;
-	struct kvm_clock_data clock = { 0 };
+	struct kvm_clock_data clock = { .clock = state->clock + missed_ms * NS_PER_MS };
 	const struct step steps[] = {
 		{ STEP(KVM_SET_CLOCK, &clock) },
-		{ STEP(KVM_SET_PIT2, &state.pit) },
-		{ STEP(KVM_SET_IRQCHIP, &state.pic_master) },
-		{ STEP(KVM_SET_IRQCHIP, &state.pic_slave) },
-		{ STEP(KVM_SET_IRQCHIP, &state.ioapic) },
+		{ STEP(KVM_SET_PIT2, &state->pit) },
+		{ STEP(KVM_SET_IRQCHIP, &state->pic_master) },
+		{ STEP(KVM_SET_IRQCHIP, &state->pic_slave) },
+		{ STEP(KVM_SET_IRQCHIP, &state->ioapic) },
 		{ 0 },
 	};
-	int result = state_load(reader, "chipset", &chipset_table, &state, error);
 
-	if (result < 0)
-		return result;
-	clock.clock = state.clock;
-	if (catch_up)
-		clock.clock += max_u64(clock_read(CLOCK_REALTIME), state.realtime) - state.realtime;
 	return run_steps(kvm->vm, steps, error);
 }
 
@@ -344,24 +376,31 @@ int kvm_state_load(const struct kvm *kvm, struct vcpu_group *group, struct state
 		   struct msr_list *msrs, struct vmm_error *error)
 {
 	AUTO_FREE struct vcpu_state *state = calloc(1, sizeof(*state));
+	struct chipset_state chipset = CHIPSET_STATE;
+	uint64_t missed_ms = 0;
+	int result = state ? state_load(reader, "chipset", &chipset_table, &chipset, error) : error_no_memory(error);
 
-	if (!state)
-		return error_no_memory(error);
+	if (result < 0)
+		return result;
+	/* A guest tells the time by kvm-clock or by the TSC, and checks one against the other, so both move. */
+	if (catch_up)
+		missed_ms = (max_u64(clock_read(CLOCK_REALTIME), chipset.realtime) - chipset.realtime) / NS_PER_MS;
 	for (uint32_t i = 0; i < group->count; i++) {
 		struct state_reader section;
-		int result;
 
 		if (!state_find(reader, "vcpu", i, &section))
 			return error_set(error, EBADMSG, "the saved state lacks vCPU %u", i);
 		result = state_load(section, "state", &vcpu_table, state, error);
 		if (!result && !i)
 			result = cpu_check_compatible(kvm, &state->cpuid, error);
-		if (!result)
+		if (!result) {
+			revise_msrs(state, missed_ms);
 			result = load_vcpu(kvm, &group->vcpus[i], state, error);
+		}
 		if (result < 0)
 			return error_prefix(error, result, "vCPU %u", i);
 	}
 	for (uint32_t i = 0; i < state->msr_count; i++)
 		msr_list_add(msrs, state->msrs[i].index);
-	return load_chipset(kvm, reader, catch_up, error);
+	return load_chipset(kvm, &chipset, missed_ms, error);
 }

@@ -21,7 +21,7 @@ uint32_t kvm_state_tsc_khz(const struct kvm_vcpu *vcpu);
 int kvm_state_save(const struct kvm *kvm, const struct vcpu_group *group, const struct msr_list *more_msrs,
 		   struct state_writer *writer, struct vmm_error *error);
 
-/* On new vCPUs. Adds the MSRs that it restores to msrs. With catch_up, the guest's clock moves on by the time since
+/* On new vCPUs. Adds the MSRs that it restores to msrs. With catch_up, the guest's clocks move on by the time since
  * the save. */
 int kvm_state_load(const struct kvm *kvm, struct vcpu_group *group, struct state_reader reader, bool catch_up,
 		   struct msr_list *msrs, struct vmm_error *error);

@@ -140,6 +140,16 @@ static void missing_features_are_named(UNUSED void **state)
 	assert_refused(cpuid_check_features(&cpuid, &rich, &error), ENOTSUP, error, "...");
 }
 
+static void an_invariant_tsc_and_address_bits_are_features(UNUSED void **state)
+{
+	static const struct cpu_id rich = { 2, .entries = { { 0x80000007, .edx = 0x100 }, { 0x80000008, .eax = 52 } } };
+	static const struct cpu_id poor = { 2, .entries = { { 0x80000007, .edx = 0x1 }, { 0x80000008, .eax = 46 } } };
+
+	assert_done(cpuid_check_features(&rich, &poor, &error), error);
+	assert_refused(cpuid_check_features(&poor, &rich, &error), ENOTSUP, error,
+		       "52 physical address bits (it has 46), CPUID 0x80000007.0 edx bit 8 (an invariant TSC)");
+}
+
 static void static_templates_suit_only_their_hosts(UNUSED void **state)
 {
 	static const uint32_t hosts[] = { 0x50654, 0x50657, 0x606a6, 0xa00f11, 0x806f8, 0 };
@@ -171,6 +181,7 @@ int main(void)
 		cmocka_unit_test(what_a_snapshot_cannot_hold_is_hidden),
 		cmocka_unit_test(a_modifier_changes_only_its_bits_and_invents_no_feature),
 		cmocka_unit_test(missing_features_are_named),
+		cmocka_unit_test(an_invariant_tsc_and_address_bits_are_features),
 		cmocka_unit_test(static_templates_suit_only_their_hosts),
 	};
 
