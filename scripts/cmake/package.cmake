@@ -51,7 +51,8 @@ endif()
 # The executable and what goes with it.
 
 install(TARGETS vmm)
-install(PROGRAMS scripts/vmm-image scripts/vmm-net-slots TYPE BIN)
+install(FILES ${PROJECT_BINARY_DIR}/vmm-image TYPE BIN)
+install(PROGRAMS scripts/vmm-net-slots TYPE BIN)
 install(FILES docs/vmm.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES scripts/completion/vmm.bash RENAME vmm DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES scripts/completion/_vmm DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
@@ -61,8 +62,8 @@ configure_file(scripts/cmake/install.cmake.in ${staging}/install.cmake @ONLY)
 install(SCRIPT ${staging}/install.cmake)
 
 # The notices that the bundled components' licences ask for, as the distribution that supplied them words them.
-foreach(package busybox-static libc6-dev libcap-dev libjansson-dev libmicrohttpd-dev libseccomp-dev liburing-dev
-		linux-source-6.12)
+foreach(package busybox-static libarchive-dev libbz2-dev libc6-dev libcap-dev libjansson-dev liblzma-dev
+		libmicrohttpd-dev libseccomp-dev liburing-dev libzstd-dev linux-source-6.12 nettle-dev zlib1g-dev)
 	if(EXISTS /usr/share/doc/${package}/copyright)
 		file(REAL_PATH /usr/share/doc/${package}/copyright notice)
 		string(REGEX REPLACE "-.*" "" component ${package})
@@ -71,7 +72,8 @@ foreach(package busybox-static libc6-dev libcap-dev libjansson-dev libmicrohttpd
 		message(STATUS "${package} is not installed, so its licence will not be either")
 	endif()
 endforeach()
-install(FILES /usr/share/common-licenses/GPL-2 /usr/share/common-licenses/LGPL-2.1
+install(FILES /usr/share/common-licenses/GPL-2 /usr/share/common-licenses/GPL-3
+	/usr/share/common-licenses/LGPL-2.1 /usr/share/common-licenses/LGPL-3
 	DESTINATION ${CMAKE_INSTALL_DOCDIR}/licences OPTIONAL)
 
 set(CPACK_GENERATOR DEB TGZ)
@@ -83,6 +85,6 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "A static executable that runs one micro-VM for each process, and the same machine as a library.")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ${VMM_SYSTEM_LIBRARIES})
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "erofs-utils, fakeroot, jq, passt")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "passt, skopeo")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "iproute2, liburing-dev, nftables")
 include(CPack)

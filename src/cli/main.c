@@ -4,6 +4,7 @@
 #include "api/api.h"
 #include "api/firecracker.h"
 #include "cli/doctor.h"
+#include "cli/image.h"
 #include "cli/jail.h"
 #include "cli/monitor.h"
 #include "cli/process.h"
@@ -20,6 +21,7 @@ static const struct command {
 	{ "exec", exec_main, "run a command in a VM that is already running" },
 	{ "ps", ps_main, "list the VMs that run --detach has left running" },
 	{ "stop", stop_main, "stop such a VM" },
+	{ "image", image_main, "build, pull, list or remove root images" },
 	{ "jail", jail_main, "run a VM in a jail, as Firecracker's jailer does" },
 	{ "snapshot", snapshot_main, "inspect or merge snapshot files" },
 	{ "doctor", doctor_main, "say what this host or a guest's kernel lacks" },
@@ -69,6 +71,8 @@ static int dispatch(int argc, char **argv)
 {
 	if (called("jailer"))
 		return jail_main(argc, argv);
+	if (called("vmm-image"))
+		return image_build_main(argc, argv);
 	for (size_t i = 0; i < ARRAY_SIZE(commands) && argc > 1; i++)
 		if (strcmp(argv[1], commands[i].name) == 0)
 			return commands[i].run(argc - 1, argv + 1);

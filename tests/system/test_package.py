@@ -28,6 +28,7 @@ FILES = [
     "share/vmm/vmlinux",
     "share/vmm/rootfs.img",
     "share/doc/vmm/docs/packages.md",
+    "share/doc/vmm/licences/libarchive",
     "share/doc/vmm/licences/libmicrohttpd",
     "share/doc/vmm/licences/LGPL-2.1",
 ]
@@ -122,6 +123,7 @@ def test_both_packages_and_the_installation_hold_the_same_files(outside, prefix)
 def test_the_other_names_behave_as_those_programs(prefix):
     assert sh(prefix / "libexec/vmm/firecracker", "--version").startswith("Firecracker v")
     assert "--exec-file" in sh(prefix / "libexec/vmm/jailer", "--help")
+    assert "--max-size" in sh(prefix / "bin/vmm-image", "--help")
 
 
 def test_nothing_for_builders_points_into_the_checkout(prefix):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, REPOSITORY, VMM, sh
+from harness import GUEST, VMM, sh
 from harness.run import output, refusal
 
 pytestmark = pytest.mark.linux
@@ -46,7 +46,7 @@ def installed() -> Iterator[Path]:
     shutil.copy(GUEST / "vmlinux", prefix / "share/vmm")
     shutil.copy("/bin/busybox", prefix / "root/bin/sh")
     (prefix / "root/etc/vmm/env").write_text("FROM_IMAGE=a=b\n")
-    sh(REPOSITORY / "scripts/vmm-image", prefix / "root", prefix / "share/vmm/rootfs.img")
+    sh(VMM, "image", "build", prefix / "root", prefix / "share/vmm/rootfs.img")
     sh("chown", "-R", "65534", prefix)
     yield prefix
     shutil.rmtree(prefix)
