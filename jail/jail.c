@@ -28,6 +28,7 @@
 #include "base/fd.h"
 #include "jail/pool.h"
 #include "jail/root.h"
+#include "jail/startup.h"
 
 #define DEFAULT_OPEN_FILES 2048
 
@@ -38,6 +39,7 @@ struct start {
 	mode_t umask;
 	int executable;
 	int netns;
+	int startup_fd; /* the pipe for the VMM to report on, or -1 */
 	struct root root;
 	struct cgroup cgroup;
 	struct undo *undo;
@@ -153,24 +155,30 @@ static int explain_exec(const struct jail *jail, struct vmm_error *error)
 static int execute(const struct start *start, struct vmm_error *error)
 {
 	const struct jail *jail = start->jail;
-	char began[24], parent_cpu[24];
-	const char *own[] = { jail->name, "--id",
-			      jail->id,   "--start-time-us",
-			      began,      "--start-time-cpu-us",
-			      "0",        "--parent-cpu-time-us",
-			      parent_cpu };
+	char began[24], parent_cpu[24], startup_fd[12];
+	const char *first[] = { jail->name, STARTUP_FLAG, startup_fd };
+	const char *own[] = {
+		"--id",     jail->id, "--start-time-us", began, "--start-time-cpu-us", "0", "--parent-cpu-time-us",
+		parent_cpu,
+	};
 	char *environment[] = { NULL };
 	AUTO_FREE char **argv = NULL;
 	size_t count = 0;
+	void *end;
 
+	snprintf(startup_fd, sizeof(startup_fd), "%d", start->startup_fd);
 	snprintf(began, sizeof(began), "%" PRIu64, start->began_ns / NS_PER_US);
 	snprintf(parent_cpu, sizeof(parent_cpu), "%" PRIu64, start->parent_cpu_ns / NS_PER_US);
 	while (jail->arguments[count])
 		count++;
-	argv = calloc(ARRAY_SIZE(own) + count + 1, sizeof(*argv));
+	argv = calloc(ARRAY_SIZE(first) + ARRAY_SIZE(own) + count + 1, sizeof(*argv));
 	if (!argv)
 		return error_no_memory(error);
-	memcpy(mempcpy(argv, own, sizeof(own)), jail->arguments, count * sizeof(*argv));
+	end = mempcpy(argv, first, start->startup_fd < 0 ? sizeof(first[0]) : sizeof(first));
+	end = mempcpy(end, own, sizeof(own));
+	memcpy(end, jail->arguments, count * sizeof(*argv));
+	if (start->startup_fd >= 0 && fcntl(start->startup_fd, F_SETFD, 0) < 0)
+		return error_errno(error, "cannot hand a pipe to the VMM");
 
 	umask(start->umask);
 	if (jail->exec_file)
@@ -240,7 +248,7 @@ static pid_t spawn(const struct start *start)
 	return (pid_t)syscall(SYS_clone3, &arguments, sizeof(arguments));
 }
 
-/* The child sends its error down a pipe, which a successful execve closes instead. */
+/* The child sends its error down a pipe, which a successful execve closes, or else leaves to the VMM. */
 static int start_in_child(struct start *start, struct vmm_error *error)
 {
 	bool leads_session = getsid(0) == getpid();
@@ -253,6 +261,8 @@ static int start_in_child(struct start *start, struct vmm_error *error)
 		return error_errno(error, "cannot make a pipe");
 	reader = ends[0];
 	writer = ends[1];
+	if (startup_is_known_to(start->executable))
+		start->startup_fd = writer;
 	start->parent_cpu_ns = clock_read(CLOCK_PROCESS_CPUTIME_ID);
 	child = spawn(start);
 	if (child < 0)
@@ -260,12 +270,12 @@ static int start_in_child(struct start *start, struct vmm_error *error)
 	if (!child) {
 		if (!detach(start->jail, leads_session, error))
 			become_vmm(start, true, error);
-		_exit(fd_write_all(writer, error, sizeof(*error)) < 0 ? 2 : 1);
+		_exit(fd_write_all(writer, error->message, strlen(error->message)) < 0 ? 2 : 1);
 	}
 	fd_close(&writer);
 	result = root_write_pid(&start->root, child, error);
-	if (!result && read(reader, error, sizeof(*error)) > 0)
-		result = -ECHILD;
+	if (!result)
+		result = startup_await(reader, child, start->startup_fd >= 0, error);
 	if (result < 0) {
 		kill(child, SIGKILL);
 		waitpid(child, NULL, 0);
@@ -275,7 +285,9 @@ static int start_in_child(struct start *start, struct vmm_error *error)
 
 int jail_start(const struct jail *jail, struct vmm_error *error)
 {
-	struct start start = { .jail = jail, .began_ns = clock_now(), .netns = -1, .root = { -1, -1, -1 } };
+	struct start start = {
+		.jail = jail, .began_ns = clock_now(), .netns = -1, .startup_fd = -1, .root = { -1, -1, -1 }
+	};
 	int result;
 
 	if (close_range(STDERR_FILENO + 1, ~0U, 0) < 0)

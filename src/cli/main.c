@@ -10,6 +10,7 @@
 #include "cli/process.h"
 #include "cli/run/commands.h"
 #include "cli/snapshot.h"
+#include "jail/startup.h"
 
 static const struct command {
 	char name[12];
@@ -84,6 +85,7 @@ int main(int argc, char **argv)
 	int status;
 
 	process_open_standard_streams();
+	startup_begin(&argc, &argv);
 	status = dispatch(argc, argv);
 	if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout))) {
 		logger_report("cannot write the output: %s", error_text(error_number()));

@@ -6,6 +6,7 @@
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/config.h"
@@ -18,6 +19,7 @@
 #include "cli/terminal.h"
 #include "jail/landlock.h"
 #include "jail/seccomp.h"
+#include "jail/startup.h"
 
 /* Static, since the signal handlers and the hooks have no argument for them. */
 static struct api api = { .metrics.fd = -1 };
@@ -145,6 +147,15 @@ static void open_metrics(const struct flags *flags)
 	}
 }
 
+/* A client may write to a pipe only once the jailer has returned. */
+static void release_jailer_before(const char *path)
+{
+	struct stat status;
+
+	if (startup_is_awaited() && stat(path, &status) == 0 && S_ISFIFO(status.st_mode))
+		startup_done();
+}
+
 static int load_metadata(const struct flags *flags, struct vmm_error *error)
 {
 	/* The store's limit counts compact JSON, and a file may be laid out for people. */
@@ -175,6 +186,7 @@ static void open_api(const struct flags *flags)
 	require(api_open(&api, flags->metadata_limit, &error), NULL, &error);
 	open_metrics(flags);
 	if (flags->metadata) {
+		release_jailer_before(flags->metadata);
 		require(load_metadata(flags, &error), "--metadata", &error);
 		firecracker_log(VMM_LOG_INFO, "Successfully added metadata to mmds from file");
 	}
@@ -238,6 +250,7 @@ static void run_config_file(const struct flags *flags)
 {
 	struct vmm_error error;
 
+	release_jailer_before(flags->config_file);
 	require(config_run_file(&api, flags->config_file, &error), NULL, &error);
 	if (flags->no_api && vmm_get_config(api.vm)->state == VMM_PAUSED)
 		require(error_set(&error, EINVAL, "nothing could resume the VM; set snapshot.resume_vm"), "--no-api",
@@ -261,6 +274,7 @@ void monitor_run(const struct flags *flags)
 		firecracker_log(VMM_LOG_INFO, "API server started.");
 	if (flags->config_file)
 		run_config_file(flags);
+	startup_done();
 	log_info(&process_log, "vmm %s is %s", vmm_version(), flags->config_file ? "running" : "waiting for the API");
 
 	serve_until_the_end(&server, &end);

@@ -218,6 +218,40 @@ def test_a_failed_start_leaves_nothing(base, detached, flags, message):
     assert tree(base) == {}
 
 
+@pytest.mark.parametrize("detached", DETACHED[1:], ids=str)
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--", "--nonsense"], "--nonsense"),
+        (["--", "--config-file", "absent.json"], "absent.json"),
+        (["--exec-file", VMM, "--", "--api-sock", "/no/folder/s"], "cannot listen"),
+    ],
+)
+def test_a_detached_vmm_that_cannot_start_fails_the_jailer(base, detached, flags, message):
+    assert message in refused(*jail_flags(base / "new"), *detached, *flags)
+    assert tree(base) == {}
+
+
+def test_a_detached_vmm_is_up_when_the_jailer_returns(base):
+    with Jailed(base, "--daemonize") as vm:
+        assert not any("pipe" in os.readlink(fd) for fd in Path(f"/proc/{vm.pid}/fd").iterdir())
+    sh(VMM, "jail", *jail_flags(base, "two"), "--daemonize", "--", "--version")
+
+
+def test_an_executable_that_cannot_report_is_not_waited_for(base, tmp_path):
+    (tmp_path / "old").write_bytes(VMM.read_bytes().replace(b"vmm --startup-fd", bytes(16), 1))
+    with Jailed(base, "--exec-file", tmp_path / "old", "--daemonize", name="old") as vm:
+        assert b"--startup-fd" not in Path(f"/proc/{vm.pid}/cmdline").read_bytes()
+
+
+def test_a_config_in_a_fifo_may_be_written_after_the_jailer_returns(base):
+    root = base / "vmm/one/root"
+    root.mkdir(parents=True)
+    os.mkfifo(root / "vm.json", 0o644)
+    sh(VMM, "jail", *jail_flags(base), "--daemonize", "--", "--config-file", "vm.json")
+    (root / "vm.json").write_text("{}")  # which ends the VMM
+
+
 def test_a_failed_start_keeps_what_the_client_put_there(base):
     (base / "true/one/root").mkdir(parents=True)
     (base / "true/one/root/disk").touch()
