@@ -271,12 +271,29 @@ int cgroup_open(struct cgroup *cgroup, const struct cgroup *parent, const char *
 	return 0;
 }
 
-bool cgroup_is_empty(const struct cgroup *cgroup)
+/* A process in another PID namespace is listed as 0. */
+static bool runs_a_program(unsigned long pid)
+{
+	char path[32], first;
+
+	snprintf(path, sizeof(path), "/proc/%lu/exe", pid);
+	return !pid || readlink(path, &first, 1) >= 0 || errno != ENOENT;
+}
+
+enum cgroup_use cgroup_use(const struct cgroup *cgroup)
 {
 	AUTO_CLOSE int file = openat(cgroup->folders[0].fd, "cgroup.procs", O_RDONLY | O_CLOEXEC);
-	char first;
+	char pids[128];
+	ssize_t length = file < 0 ? -1 : read(file, pids, sizeof(pids));
 
-	return file >= 0 && read(file, &first, 1) == 0;
+	if (length < 0 || length == sizeof(pids))
+		return CGROUP_IN_USE;
+	pids[length] = '\0';
+	for (char *line = pids; *line; line += strspn(line, "\n")) {
+		if (runs_a_program(strtoul(line, &line, 10)))
+			return CGROUP_IN_USE;
+	}
+	return length ? CGROUP_EMPTYING : CGROUP_EMPTY;
 }
 
 int cgroup_unified(const struct cgroup *cgroup)

@@ -37,7 +37,12 @@ int cgroup_make(struct cgroup *cgroup, const struct cgroup *parent, const char *
 /* Opens a child that exists. */
 int cgroup_open(struct cgroup *cgroup, const struct cgroup *parent, const char *name, struct vmm_error *error);
 
-bool cgroup_is_empty(const struct cgroup *cgroup);
+enum cgroup_use {
+	CGROUP_EMPTY,
+	CGROUP_EMPTYING, /* it holds only processes that are exiting, and the kernel's threads */
+	CGROUP_IN_USE,
+};
+enum cgroup_use cgroup_use(const struct cgroup *cgroup);
 
 /* The folder of version 2, for CLONE_INTO_CGROUP, or -1. */
 int cgroup_unified(const struct cgroup *cgroup);

@@ -5,6 +5,9 @@
  * the kernel keeps true however a VM dies. A start holds a flock on that one slot from looking at it until it has
  * joined it. Starts begin their search at different slots, and skip one that is locked, so none waits for another.
  *
+ * Before Linux 6.12 KVM puts a kernel thread in the VM's cgroup, which ends a little after the VMM has been reaped. A
+ * start that finds no free slot waits for such a one, and so does the removal of the pool.
+ *
  * The sticky bit on the pool's folder says that it is complete. It keeps a start out of a slot that has no limits yet,
  * and keeps us from taking any other cgroup for a pool.
  */
@@ -15,6 +18,11 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "base/clock.h"
+
+#define EMPTYING_WAIT_NS (5 * NS_PER_S)
+#define EMPTYING_POLL_US 2000
 
 struct slot_name {
 	char text[12];
@@ -90,13 +98,18 @@ int pool_create(const char *path, unsigned size, const struct cgroup_settings *s
 	return result;
 }
 
-/* Opens the slot if it is free, and gives -EBUSY if it is not. */
+/* Opens the slot if it is free, and gives -EBUSY if it is not, or -EAGAIN if it soon will be. */
 static int try_slot(struct cgroup *slot, const struct cgroup *pool, unsigned index, struct vmm_error *error)
 {
 	int result = cgroup_open(slot, pool, name_of(index).text, error);
 
-	if (!result && (flock(slot->folders[0].fd, LOCK_EX | LOCK_NB) < 0 || !cgroup_is_empty(slot)))
-		result = -EBUSY;
+	if (!result) {
+		enum cgroup_use use =
+			flock(slot->folders[0].fd, LOCK_EX | LOCK_NB) < 0 ? CGROUP_IN_USE : cgroup_use(slot);
+
+		if (use != CGROUP_EMPTY)
+			result = use == CGROUP_EMPTYING ? -EAGAIN : -EBUSY;
+	}
 	if (result < 0)
 		cgroup_close(slot);
 	return result;
@@ -111,28 +124,60 @@ static unsigned first_slot(unsigned size)
 	return (unsigned)((uint64_t)fraction * size >> 32);
 }
 
+/* Sleeps a little and returns true, if that result is worth another try before the deadline. */
+static bool tries_again(int result, uint64_t deadline)
+{
+	if (result != -EAGAIN || clock_now() >= deadline)
+		return false;
+	usleep(EMPTYING_POLL_US);
+	return true;
+}
+
+/* Returns as try_slot does, for the best of the slots. */
+static int try_slots(struct cgroup *slot, const struct cgroup *pool, unsigned size, struct vmm_error *error)
+{
+	int best = -EBUSY;
+
+	for (unsigned first = first_slot(size), i = 0; i < size; i++) {
+		int result = try_slot(slot, pool, (first + i) % size, error);
+
+		if (result == -EAGAIN)
+			best = result;
+		else if (result != -EBUSY)
+			return result;
+	}
+	return best;
+}
+
 int pool_claim(struct cgroup *slot, const char *path, unsigned version, struct vmm_error *error)
 {
 	AUTO_CLOSE_CGROUP struct cgroup pool = { 0 };
+	uint64_t deadline = clock_now() + EMPTYING_WAIT_NS;
 	int size = open_pool(&pool, path, version, error);
+	int result;
 
 	if (size < 0)
 		return size;
-	for (unsigned count = (unsigned)size, first = first_slot(count), i = 0; i < count; i++) {
-		int result = try_slot(slot, &pool, (first + i) % count, error);
-
-		if (result != -EBUSY)
-			return result;
-	}
-	return error_set(error, EBUSY, "all %d cgroups of the pool \"%s\" are in use", size, path);
+	do
+		result = try_slots(slot, &pool, (unsigned)size, error);
+	while (tries_again(result, deadline));
+	if (result == -EBUSY || result == -EAGAIN)
+		return error_set(error, EBUSY, "all %d cgroups of the pool \"%s\" are in use", size, path);
+	return result;
 }
 
 static int check_unused(const struct cgroup *pool, unsigned size, struct vmm_error *error)
 {
+	uint64_t deadline = clock_now() + EMPTYING_WAIT_NS;
+
 	for (unsigned index = 0; index < size; index++) {
 		AUTO_CLOSE_CGROUP struct cgroup slot = { 0 };
+		int result;
 
-		if (try_slot(&slot, pool, index, NULL) == -EBUSY)
+		do
+			result = try_slot(&slot, pool, index, NULL);
+		while (tries_again(result, deadline));
+		if (result == -EBUSY || result == -EAGAIN)
 			return error_set(error, EBUSY, "a VM is in its cgroup %u", index);
 	}
 	return 0;

@@ -198,6 +198,7 @@ static struct block *block_new(const struct vmm_drive *config, const struct bloc
 		  config->io_engine == VMM_IO_ASYNC);
 	block->virtio.ops = &block_ops;
 	block->virtio.blocks = !config->is_read_only || !block->disk.has_ring;
+	block->disk.may_block = block->virtio.blocks;
 	block->virtio.offered = features_for(config);
 	block->virtio.queue_count = 1;
 	block->virtio.counters = (struct counters){ "block", counter_names, &block->counters };

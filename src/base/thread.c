@@ -82,7 +82,8 @@ int thread_prepare(struct thread *thread, struct thread_hook hook, struct vmm_er
 		code = pthread_create(&thread->handle, &attributes, thread_main, thread);
 	pthread_attr_destroy(&attributes);
 	if (code)
-		return error_set(error, code, "cannot start the thread \"%s\": %s", thread->name, error_text(code));
+		return error_set(error, code, "cannot start the thread \"%s\": %s%s", thread->name, error_text(code),
+				 code == EAGAIN ? "; " THREAD_LIMIT_CURE : "");
 	thread->spawned = true;
 	return 0;
 }

@@ -6,6 +6,9 @@
 
 #include "base/error.h"
 
+/* For the message when there is no room for another thread. */
+#define THREAD_LIMIT_CURE "raise the cgroup's pids.max or the user's limit on processes (ulimit -u)"
+
 struct thread_hook {
 	int (*start)(void *context, enum vmm_thread role); /* may be NULL */
 	void *context;

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "api/logger.h"
@@ -167,13 +168,40 @@ static int check_userfaultfd(struct vmm_error *error)
 			 "snapshots cannot use the Uffd backend; run: sudo setfacl -m u:$USER:rw /dev/userfaultfd");
 }
 
+static bool file_holds(const char *path, const char *text)
+{
+	FILE *file = fopen(path, "re");
+	AUTO_FREE char *line = NULL;
+	size_t size = 0;
+	bool found = false;
+
+	if (!file)
+		return false;
+	while (!found && getline(&line, &size, file) > 0)
+		found = strstr(line, text);
+	fclose(file);
+	return found;
+}
+
+/* Until 6.12 KVM moves a new thread of its own into each VM's cgroups, and from 6.0 on such a move waits for RCU. */
+static int check_cgroup_moves(struct vmm_error *error)
+{
+	struct utsname host;
+
+	if (uname(&host) < 0 || strverscmp(host.release, "6.0") < 0 || strverscmp(host.release, "6.12") >= 0 ||
+	    file_holds("/sys/module/kvm/parameters/nx_huge_pages", "never") ||
+	    file_holds("/proc/self/mounts", "favordynmods"))
+		return 0;
+	return error_set(error, ENOTSUP,
+			 "on this kernel each VM waits milliseconds while KVM moves a thread into its cgroup; "
+			 "run: sudo mount -o remount,favordynmods /sys/fs/cgroup");
+}
+
 static int check_huge_pages(struct vmm_error *error)
 {
 	static const char path[] = "/sys/kernel/mm/transparent_hugepage/enabled";
-	AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-	char modes[64] = "";
 
-	if (fd >= 0 && read(fd, modes, sizeof(modes) - 1) > 0 && !strstr(modes, "[never]"))
+	if (file_holds(path, "[always]") || file_holds(path, "[madvise]"))
 		return 0;
 	return error_set(error, ENOTSUP, "they are off, so guests boot more slowly; run: echo madvise | sudo tee %s",
 			 path);
@@ -208,6 +236,7 @@ static bool examine_host(void)
 		{ "userfaultfd", check_userfaultfd, false },
 		{ "transparent huge pages", check_huge_pages, false },
 		{ "Landlock", check_landlock, false },
+		{ "cgroups", check_cgroup_moves, false },
 	};
 	bool fit = true;
 

@@ -12,6 +12,7 @@ void disk_enqueue(struct disk *disk, struct disk_request *request)
 
 void disk_submit(struct disk *disk, struct disk_request *request)
 {
+	request->was_cancelled = false;
 	request->direct = request->data.length && disk->image.direct_fd >= 0;
 	disk->flusher.has_readers |= request->operation == DISK_READ;
 	if (request->operation == DISK_FLUSH)

@@ -37,6 +37,7 @@ struct disk_request {
 
 	struct disk_request *next;
 	bool direct;
+	bool was_cancelled;
 };
 
 /* First in, first out. Starts zeroed. */
@@ -69,6 +70,8 @@ struct disk {
 	bool cannot_peek; /* the filesystem does not tell whether a read would wait */
 
 	bool has_ring;
+	bool may_block;     /* for the owner to set, if the loop's thread is the disk's alone */
+	bool lacks_workers; /* the ring could not start a thread; the owner may clear it */
 	uint32_t in_ring;
 	struct io_uring ring;
 	struct loop_watch ring_watch;

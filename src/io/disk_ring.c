@@ -22,7 +22,7 @@ static void prepare_transfer(struct io_uring_sqe *entry, const struct disk_reque
 		io_uring_prep_rw(plain, entry, slot, data->segments->iov_base, (uint32_t)data->length, request->offset);
 	else
 		io_uring_prep_rw(vectored, entry, slot, data->segments, data->count, request->offset);
-	if (data->length > DISK_INLINE_BYTES)
+	if (data->length > DISK_INLINE_BYTES && !request->was_cancelled)
 		entry->flags |= IOSQE_ASYNC;
 }
 
@@ -66,6 +66,21 @@ bool disk_ring_add(struct disk *disk, struct disk_request *request)
 	return true;
 }
 
+/* We cancel nothing. The kernel does, if it needs a worker thread and a limit such as pids.max leaves no room. */
+static void do_without_worker(struct disk *disk, struct disk_request *request)
+{
+	bool first_time = !request->was_cancelled;
+
+	disk->lacks_workers = true;
+	request->was_cancelled = true;
+	if (disk->may_block)
+		disk_call(disk, request);
+	else if (first_time)
+		disk_enqueue(disk, request); /* most filesystems can read without one */
+	else
+		disk_conclude(disk, request, -ECANCELED);
+}
+
 void disk_ring_reap(struct disk *disk, bool wait)
 {
 	struct io_uring_cqe *completion;
@@ -78,7 +93,10 @@ void disk_ring_reap(struct disk *disk, bool wait)
 
 		io_uring_cqe_seen(&disk->ring, completion);
 		disk->in_ring--;
-		disk_conclude(disk, request, outcome);
+		if (outcome == -ECANCELED)
+			do_without_worker(disk, request);
+		else
+			disk_conclude(disk, request, outcome);
 	}
 }
 

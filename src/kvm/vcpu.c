@@ -17,6 +17,7 @@
 /* A signal is lost on a thread that is just about to wait in a device, so it is repeated. */
 #define KICK_INTERVAL_NS NS_PER_MS
 #define HALT_CHECK_KICKS 100
+#define THREAD_ROOM_TRIES 500
 
 static void kick_all(struct vcpu_group *group)
 {
@@ -168,10 +169,25 @@ static void handle_exit(struct vcpu *vcpu)
 	}
 }
 
+/* From Linux 6.12 the first KVM_RUN starts a thread in our process, and fails with EAGAIN while there is no room for
+ * it. A thread of ours that has just ended may still take up that room. Only the other vCPUs get EAGAIN for another
+ * reason: they have been woken from their first sleep. */
+static void await_room_for_thread(struct vcpu *vcpu, uint32_t *tries)
+{
+	_Atomic uint32_t never = 0;
+
+	if (++*tries > THREAD_ROOM_TRIES)
+		vcpu->group->ended(vcpu->group, VCPU_END_FAILURE,
+				   "it cannot start a thread of its own; " THREAD_LIMIT_CURE);
+	else
+		futex_wait(&never, 0, NS_PER_MS);
+}
+
 static void vcpu_main(struct thread *thread)
 {
 	struct vcpu *vcpu = CONTAINER_OF(thread, struct vcpu, thread);
 	struct vcpu_group *group = vcpu->group;
+	uint32_t room_tries = 0;
 
 	for (bool running = park(group); running;) {
 		int failure = ioctl(vcpu->kvm.fd, KVM_RUN, 0) ? errno : 0;
@@ -181,6 +197,8 @@ static void vcpu_main(struct thread *thread)
 			handle_exit(vcpu);
 			continue;
 		}
+		if (failure == EAGAIN && !vcpu->kvm.index)
+			await_room_for_thread(vcpu, &room_tries);
 		if (failure != EINTR && failure != EAGAIN)
 			end(vcpu, VCPU_END_FAILURE,
 			    failure == EFAULT ? "guest memory that the host cannot supply" : error_text(failure));

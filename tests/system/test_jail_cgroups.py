@@ -4,11 +4,13 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import TIMEOUT, VMM, mounted, sh, small_guest, wait_until
+from harness import TIMEOUT, VMM, drive, mounted, sh, small_config, small_guest, wait_until
+from harness.disk import pattern
 from jails import Jailed, jail_base, jail_flags, refused
 
 pytestmark = pytest.mark.emulated
@@ -116,10 +118,32 @@ def configure(vm: Jailed, args: str) -> None:
 def test_a_limit_on_threads_bites(base):
     with Jailed(base, *settings("pids.max=1")) as vm:
         configure(vm, "mode=idle")
-        assert "temporarily unavailable" in vm.api.refused("PUT", "/actions", {"action_type": "InstanceStart"})
+        assert "pids.max" in vm.api.refused("PUT", "/actions", {"action_type": "InstanceStart"})
         (UNIFIED / "vmm/one/pids.max").write_text("20")
         vm.api.action("InstanceStart")
         vm.expect("UP")
+
+
+@pytest.mark.parametrize("read_only", [False, True], ids=["writable", "read-only"])
+def test_under_any_limit_on_threads_the_guest_reads_its_disk_or_the_limit_is_named(base, spawn, read_only):
+    (UNIFIED / "cgroup.subtree_control").write_text("+pids")
+    (base / "image").write_bytes(pattern(1))
+    config = small_config("disk", drives=[drive(base / "image", is_read_only=read_only)])
+    logs = []
+    while not logs or "pids.max" in logs[-1]:
+        cgroup = UNIFIED / str(len(logs))
+        cgroup.mkdir()
+        (cgroup / "pids.max").write_text(str(3 + len(logs)))
+        vm = spawn(config, prefix=["sh", "-c", 'echo $$ >"$0" && exec "$@"', cgroup / "cgroup.procs"])
+        wait_until(lambda vm=vm: "READY" in vm.console or vm.process.poll() is not None, vm.report)
+        if vm.process.poll() is None:
+            vm.send("read 0 1024 1\n")  # so much goes to a worker of io_uring
+            assert vm.expect(r"=(.*)\n")[1].split() == ["0", "1"] or (read_only and "pids.max" in vm.stderr)
+        else:
+            assert vm.wait() == 1 and "pids.max" in vm.stderr
+        logs.append(vm.stderr)
+        vm.close()
+    assert any("io_uring cannot start a thread" in log for log in logs), logs
 
 
 def test_a_limit_on_processor_time_bites(base):
@@ -185,6 +209,27 @@ def test_starts_that_race_get_a_slot_each(base, lines):
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
     assert sorted(slots) == [f"/pool/{index}" for index in range(size)]
+
+
+# Like KVM's thread before Linux 6.12, it stays in the cgroup for a while with no program.
+LINGERER = "import ctypes, threading, time; threading.Timer(3, ctypes.CDLL(None)._exit, [0]).start(); "
+LINGERER += "ctypes.CDLL(None).syscall(60, 0)"
+
+
+@contextlib.contextmanager
+def emptying(cgroup: Path) -> Iterator[None]:
+    join = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', cgroup / "cgroup.procs"]
+    with subprocess.Popen([*join, sys.executable, "-IS", "-c", LINGERER]) as process:
+        wait_until(lambda: not os.path.exists(f"/proc/{process.pid}/exe"), "its first thread to end")
+        yield
+
+
+def test_a_slot_that_is_emptying_is_waited_for(base):
+    sh(VMM, "jail", "--create-pool", "pool", "--pool-size", 1, *settings("pids.max=50"))
+    with emptying(UNIFIED / "pool/0"), Jailed(base, "--cgroup-pool", "pool") as vm:
+        assert (UNIFIED / "pool/0/cgroup.procs").read_text() == f"{vm.pid}\n"
+    with emptying(UNIFIED / "pool/0"):
+        sh(VMM, "jail", "--remove-pool", "pool")
 
 
 def test_a_pool_that_cannot_be_made_leaves_nothing(base):
