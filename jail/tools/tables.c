@@ -27,6 +27,15 @@
 
 #include "jail/program.h"
 
+/* What C libraries newer than the build's headers use. struct termios2 has 44 bytes, and clashes with <termios.h>. */
+#undef TCGETS2
+#undef TCSETS2
+#define TCGETS2 _IOR('T', 0x2A, char[44])
+#define TCSETS2 _IOW('T', 0x2B, char[44])
+#ifndef MAP_DROPPABLE
+#define MAP_DROPPABLE 0x08
+#endif
+
 /* clang-format off */
 #define IS(argument, value) { argument, UINT32_MAX, (uint32_t)(value), #value }
 #define LACKS(argument, bits) { argument, bits, 0, "no " #bits }
@@ -107,6 +116,8 @@ static const struct rule io[] = {
 	ALLOW(shutdown, "half-closing a connection"),
 	ALLOW(close, "the end of a connection"),
 	ALLOW(getrandom, "the entropy device"),
+	REFUSE(mmap, ENOMEM, "tried by getrandom from glibc 2.41 on, which then makes the system call",
+	       IS(2, PROT_READ | PROT_WRITE), IS(3, MAP_DROPPABLE | MAP_ANONYMOUS)),
 	ALLOW(mmap, "the balloon frees memory that came from a snapshot's file", IS(2, PROT_READ | PROT_WRITE),
 	      IS(3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE)),
 	ALLOW(madvise, "that memory stays out of children", IS(2, MADV_DONTFORK)),
@@ -132,6 +143,7 @@ static const struct rule heap[] = {
 	ALLOW(mprotect, "malloc and guard pages", LACKS(2, PROT_EXEC)),
 	ALLOW(mremap, "realloc"),
 	ALLOW(munmap, "free"),
+	REFUSE(prctl, EINVAL, "from glibc 2.39 on, a setting has malloc name its mappings", IS(0, PR_SET_VMA)),
 	ALLOW(sysinfo, "qsort asks how much memory the host has, and a snapshot whether it has swap"),
 	END,
 };
@@ -200,6 +212,8 @@ static const struct rule main_thread[] = {
 	IOCTL(FICLONERANGE, "copying a file by reflink"),
 	IOCTL(TCGETS, "the terminal's settings"),
 	IOCTL(TCSETS, "restoring the terminal"),
+	IOCTL(TCGETS2, "those two, from glibc 2.42 on"),
+	IOCTL(TCSETS2, "the same"),
 	IOCTL(TIOCGPGRP, "telling whether the terminal is ours"),
 	ALLOW(getpgrp, "the same"),
 	ALLOW(rt_sigaction, "ending by the signal that was sent"),

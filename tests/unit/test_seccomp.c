@@ -60,6 +60,12 @@ static const struct call calls[] = {
 	{ SYS_socket, { AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC }, BIT(ROLE_STARTING) | BIT(ROLE_IO) },
 	{ SYS_ioctl, { -1, TIOCSTI }, 0 },
 	{ SYS_ioctl, { -1, (long)BIT(32) | TIOCSTI }, 0 },
+	/* As newer C libraries make them: TCGETS2, TCSETS2, and MAP_DROPPABLE for getrandom. */
+	{ SYS_ioctl, { -1, 0x802c542a }, MAIN },
+	{ SYS_ioctl, { -1, 0x402c542b }, MAIN },
+	{ SYS_mmap,
+	  { 0, 0, PROT_READ | PROT_WRITE, 0x08 | MAP_ANONYMOUS },
+	  ALL & ~(BIT(ROLE_VCPU) | BIT(ROLE_WORKER)) },
 	{ SYS_ioctl, { -1, KVM_RUN }, MAIN | BIT(ROLE_VCPU) },
 	{ SYS_ioctl, { -1, KVM_SET_USER_MEMORY_REGION }, MAIN },
 	{ SYS_io_uring_setup, { 0 }, BIT(ROLE_STARTING) },
