@@ -53,6 +53,7 @@ static struct balloon *balloon_of(struct virtio_device *device)
 }
 
 #define CONFIG(member) offsetof(struct virtio_balloon_config, member)
+#define CONFIG_BYTES(member) ((BIT(sizeof(uint32_t)) - 1) << CONFIG(member))
 
 static uint32_t config_get(struct balloon *balloon, size_t offset)
 {
@@ -138,9 +139,13 @@ static void balloon_discard_blocks(struct balloon *balloon, struct iov *blocks, 
 	}
 }
 
+/* A driver that fills its free pages expects to find them so again, and a discarded page is zeros
+ * (virtio 1.2, 5.5.6.7). */
 static void balloon_take_report(struct balloon *balloon, struct virtq_chain *chain)
 {
 	counter_add(&balloon->counters.free_page_report_count, 1);
+	if (virtio_has(&balloon->virtio, VIRTIO_BALLOON_F_PAGE_POISON) && config_get(balloon, CONFIG(poison_val)))
+		return;
 	balloon_discard_blocks(balloon, &chain->writable, &balloon->counters.free_page_report_freed,
 			       &balloon->counters.free_page_report_fails);
 }
@@ -245,6 +250,7 @@ static void balloon_reset(struct virtio_device *device)
 	balloon->stats_due = false;
 	balloon->guest_command = BALLOON_NO_COMMAND;
 	config_set(balloon, CONFIG(actual), 0);
+	config_set(balloon, CONFIG(poison_val), 0);
 	config_set(balloon, CONFIG(free_page_hint_cmd_id), VIRTIO_BALLOON_CMD_ID_STOP);
 }
 
@@ -299,14 +305,15 @@ int balloon_create(const struct virtio_host *host, const struct vmm_balloon *con
 		.ops = &balloon_ops,
 		.name = "balloon",
 		.queue_count = 2,
-		.config_writable_offset = CONFIG(actual),
-		.config_writable_size = sizeof(uint32_t),
+		.config_writable = CONFIG_BYTES(actual) | CONFIG_BYTES(poison_val),
 		.counters = { "balloon", names, &balloon->counters },
 	};
 	balloon_offer(&balloon->virtio, config->deflate_on_oom, VIRTIO_BALLOON_F_DEFLATE_ON_OOM, 0);
 	balloon_offer(&balloon->virtio, config->stats_polling_interval_s, VIRTIO_BALLOON_F_STATS_VQ, 1);
 	balloon_offer(&balloon->virtio, config->free_page_hinting, VIRTIO_BALLOON_F_FREE_PAGE_HINT, 1);
 	balloon_offer(&balloon->virtio, config->free_page_reporting, VIRTIO_BALLOON_F_REPORTING, 1);
+	/* Without it, Linux reports nothing if it clears or poisons its free pages. */
+	balloon_offer(&balloon->virtio, config->free_page_reporting, VIRTIO_BALLOON_F_PAGE_POISON, 0);
 	result = virtio_init(&balloon->virtio, host, error);
 	if (result < 0) {
 		free(balloon);

@@ -141,7 +141,7 @@ void virtio_fail(struct virtio_device *device, const char *format, ...)
 	vsnprintf(problem, sizeof(problem), format, arguments);
 	va_end(arguments);
 	virtio_warn(device, "%s; the device needs a reset", problem);
-	counter_add(&device->driver_errors, 1);
+	counter_add(&device->transport_counters.driver_errors, 1);
 	device->broken = true;
 
 	pthread_mutex_lock(&device->lock);
@@ -241,6 +241,7 @@ static void on_kick(struct loop_watch *watch, UNUSED uint32_t events)
 {
 	struct virtio_device *device = CONTAINER_OF(watch, struct virtio_device, kick);
 
+	counter_add(&device->transport_counters.kicks, 1);
 	handle_pending(device);
 	if (is_polled(device) && device->asleep)
 		adapt_polling(device);

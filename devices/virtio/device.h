@@ -54,6 +54,8 @@ struct virtio_ops {
 	void (*destroy)(struct virtio_device *device);
 };
 
+#define VIRTIO_COUNTERS(X) X(driver_errors) X(kicks) X(interrupts)
+
 /* What a machine lends to its devices. */
 struct virtio_host {
 	struct memory *memory;
@@ -85,9 +87,8 @@ struct virtio_device {
 	char name[80];    /* for the log: "drive rootfs" */
 	uint64_t offered; /* its own feature bits; the transport adds those of the ring */
 	uint32_t queue_count;
-	bool blocks;                     /* virtio_init is to point host.loop at a loop of its own */
-	uint32_t config_writable_offset; /* the part of the configuration that the driver may write, if any */
-	uint32_t config_writable_size;
+	bool blocks;              /* virtio_init is to point host.loop at a loop of its own */
+	uint64_t config_writable; /* a bit for each byte of the configuration that the driver may write */
 	struct counters counters;
 
 	/* For the device to use. */
@@ -113,7 +114,9 @@ struct virtio_device {
 	bool releasing; /* the driver wants a queue or the whole device back, and requests are still in flight */
 	bool broken;
 	bool paused;
-	counter_t driver_errors;
+	struct {
+		VIRTIO_COUNTERS(COUNTER_MEMBER)
+	} transport_counters;
 
 	pthread_mutex_t lock; /* guards the next three */
 	struct virtio_registers registers;

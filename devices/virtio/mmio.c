@@ -20,6 +20,7 @@
 
 void virtio_interrupt(struct virtio_device *device, uint32_t bits)
 {
+	device->transport_counters.interrupts++;
 	device->unread_causes |= bits;
 	irq_raise(device->irq);
 }
@@ -199,8 +200,8 @@ static bool write_register(struct virtio_device *device, uint64_t offset, uint32
 
 static bool write_config(struct virtio_device *device, uint64_t offset, uint32_t size, uint64_t value)
 {
-	if (offset < device->config_writable_offset ||
-	    !range_fits(offset - device->config_writable_offset, size, device->config_writable_size))
+	if (!range_fits(offset, size, 8 * sizeof(device->config_writable)) ||
+	    (BIT(size) - 1) << offset & ~device->config_writable)
 		return false;
 	memcpy(device->registers.config + offset, &value, size);
 	return true;

@@ -89,7 +89,7 @@ static void show(struct visitor visitor, struct counters counters, const char *i
 
 void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct vmm_counter *counter), void *context)
 {
-	static const char *const transport_names[] = { "driver_errors", NULL };
+	static const char *const transport_names[] = { VIRTIO_COUNTERS(COUNTER_NAME) NULL };
 	const struct visitor visitor = { visit, context };
 	const struct counters *mmds;
 
@@ -102,7 +102,7 @@ void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct
 		const struct virtio_device *device = vm->devices[i].virtio;
 
 		show(visitor, device->counters, vm->devices[i].id);
-		show(visitor, (struct counters){ device->counters.group, transport_names, &device->driver_errors },
+		show(visitor, (struct counters){ device->counters.group, transport_names, &device->transport_counters },
 		     vm->devices[i].id);
 	}
 	mmds = vm_mmds_counters(vm);

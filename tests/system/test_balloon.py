@@ -84,9 +84,10 @@ def test_hinting_gives_memory_back_to_the_host(guest: Linux, hold: bool) -> None
 
 
 @pytest.mark.linux
-def test_reporting_gives_memory_back_unasked(boot_linux) -> None:
+@pytest.mark.parametrize("args", ["", "init_on_free=1"])
+def test_reporting_gives_memory_back_unasked(boot_linux, args: str) -> None:
     balloon = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
-    guest = boot_linux(linux_config(memory=256, balloon=balloon))
+    guest = boot_linux(linux_config(args, memory=256, balloon=balloon))
     guest.run(f"{SEAL}; {DIRTY}")
     before = memory_bytes(guest)
     guest.run("rm /tmp/used")

@@ -177,6 +177,24 @@ static void reports_free_whole_pages_on_a_queue_that_moves_down(UNUSED void **st
 	assert_int_equal(freed_pages(), 0x10c);
 }
 
+static void reported_pages_keep_a_poison_that_is_not_zero(UNUSED void **state)
+{
+	const uint64_t run = VIRTIO_MMIO_CONFIG + offsetof(struct virtio_balloon_config, free_page_hint_cmd_id);
+	const uint64_t poison = VIRTIO_MMIO_CONFIG + offsetof(struct virtio_balloon_config, poison_val);
+
+	assert_true(virtio_has(driver->device, VIRTIO_BALLOON_F_PAGE_POISON));
+	driver_write(driver, poison, 0xaaaaaaaa);
+	send_block(REPORTS, 0, PAGE_BYTES);
+	assert_int_equal(freed_pages(), 0);
+	driver_write(driver, poison, 0);
+	send_block(REPORTS, 0, PAGE_BYTES);
+	assert_int_equal(freed_pages(), 1);
+
+	/* The word before it stays the host's. */
+	driver_write(driver, run, 77);
+	assert_int_equal(driver_read(driver, run), VIRTIO_BALLOON_CMD_ID_STOP);
+}
+
 static void only_hints_of_the_current_run_count(UNUSED void **state)
 {
 	uint32_t run;
@@ -228,6 +246,7 @@ int main(void)
 		TEST(the_size_travels_through_the_configuration),
 		TEST(statistics_are_asked_for_by_returning_the_buffer),
 		TEST(reports_free_whole_pages_on_a_queue_that_moves_down),
+		TEST(reported_pages_keep_a_poison_that_is_not_zero),
 		TEST(only_hints_of_the_current_run_count),
 		TEST(a_held_run_ends_when_the_host_says),
 	};
