@@ -1,8 +1,8 @@
 /* The routes of the machine itself: its life cycle, kernel, processors, memory and console. */
 #include <string.h>
 
+#include "api/firecracker.h"
 #include "api/handlers.h"
-#include "api/logger.h"
 #include "base/clock.h"
 
 static const char *const huge_page_names[] = { HUGE_PAGE_NAMES, NULL };
@@ -50,7 +50,7 @@ int get_instance(struct call *call, struct vmm_error *error)
 
 	return call_reply(call,
 			  json_pack("{ss ss ss ss}", "id", logger_id(), "state", states[call_config(call)->state],
-				    "vmm_version", API_LEVEL, "app_name", "vmm"),
+				    "vmm_version", API_LEVEL, "app_name", as_firecracker() ? "Firecracker" : "vmm"),
 			  error);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "api/logger.h"
+#include "api/retired.h"
 #include "base/token_bucket.h"
 
 #define MAX_KEY_SHOWN 64
@@ -206,12 +207,17 @@ static int refuse_key(const struct field *fields, const char *key, struct vmm_er
 static int check_key(const struct field *fields, const char *key, struct vmm_error *error)
 {
 	const struct field *field = fields;
+	const char *advice;
 	int result;
 
 	for (; field->name; field++)
 		if (strcmp(field->name, key) == 0)
 			return 0;
-	result = refuse_key(fields, key, error);
+	advice = retired_advice(fields, key);
+	if (advice)
+		result = error_set(error, EINVAL, "Firecracker no longer has this key; %s", advice);
+	else
+		result = refuse_key(fields, key, error);
 	if (!(field->flags & OTHERS_IGNORED))
 		return schema_within(key, result, error);
 	log_warn(&process_log, "ignoring \"%.*s\": %s", MAX_KEY_SHOWN, key, error->message);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/firecracker.h"
 #include "base/token_bucket.h"
 
 static int put_cpu_or_path(struct call *call, struct vmm_error *error)
@@ -29,6 +30,8 @@ static json_t *encode_serial(const void *config)
 {
 	const struct vmm_serial *serial = config;
 
+	if (as_firecracker()) /* whose clients refuse a key that its schema lacks */
+		return NULL;
 	if (!serial || !(serial->serial_out_path || token_bucket_enabled(&serial->rate_limiter)))
 		return NULL;
 	return schema_encode(serial_fields, serial);

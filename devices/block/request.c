@@ -96,7 +96,8 @@ static void on_done(struct disk_request *disk, int result)
 	struct block *block = request->block;
 
 	if (block->disk.lacks_workers)
-		virtio_warn(&block->virtio, "io_uring cannot start a thread, so requests are slow or fail; " THREAD_LIMIT_CURE);
+		virtio_warn(&block->virtio,
+			    "io_uring cannot start a thread, so requests are slow or fail; " THREAD_LIMIT_CURE);
 	block->disk.lacks_workers = false;
 	if (block->bytes_in_flight >= FLIGHT_BYTES)
 		virtio_schedule(&block->virtio);

@@ -78,6 +78,30 @@ def test_the_lines_of_requests(spawn, firecracker, tmp_path):
     ]
 
 
+def test_replies_have_only_what_its_schema_has(spawn, firecracker, tmp_path):
+    theirs, ours = spawn(binary=firecracker).api, spawn().api
+    for api in theirs, ours:
+        api.put("/serial", {"serial_out_path": tmp_path / "out"})
+    assert set(ours.get("/vm/config")) - set(theirs.get("/vm/config")) == {"serial"}
+    assert (theirs.get("/")["app_name"], ours.get("/")["app_name"]) == ("Firecracker", "vmm")
+
+
+@pytest.mark.parametrize(
+    "route, key, successor",
+    [
+        ("/machine-config", "ht_enabled", "use smt"),
+        ("/network-interfaces/eth0", "allow_mmds_requests", "/mmds/config"),
+        ("/balloon", "amount_mb", "use amount_mib"),
+        ("/logger", "log_fifo", "use log_path"),
+        ("/logger", "metrics_fifo", "/metrics"),
+        ("/serial", "output_path", "use serial_out_path"),
+        ("/entropy", "ht_enabled", "unknown key"),
+    ],
+)
+def test_a_retired_key_is_refused_with_its_successor(spawn, route, key, successor):
+    assert successor in spawn().api.refused("PUT", route, {key: True})
+
+
 @pytest.mark.parametrize(
     "flags, status", [(["--config-file", "absent"], 1), (["--level", "loud"], 152), (["--nonsense"], 153)]
 )
@@ -126,6 +150,7 @@ def test_metrics_have_every_key_and_count_changes(spawn, firecracker, network, t
 
     assert total("block", "read_count") == total("block_one", "read_count") == 5
     assert total("block_one", "rate_limiter_event_count") == total("block", "rate_limiter_throttled_events")
+    assert total("block_one", "queue_event_count") > 0
     assert total("uart", "write_count") == len(vm.console)
     assert lines[-1]["block"]["read_count"] == 0 < lines[-1]["latencies_us"]["pause_vm"]
     assert (lines[-1]["id"], lines[-1]["properties"]) == ("vm-7", settings["properties"])
