@@ -200,6 +200,7 @@ int load_snapshot(struct call *call, struct vmm_error *error)
 	request.working_set_path = body.working_set_path;
 	request.track_dirty_pages = body.track_dirty_pages || body.enable_diff_snapshots;
 	request.clock_realtime = body.clock_realtime;
+	request.lock_now = body.resume_vm;
 	call->deprecated = body.mem_file_path || body.enable_diff_snapshots;
 	result = api_start(call->api, &request, error);
 	if (result < 0)

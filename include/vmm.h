@@ -60,6 +60,12 @@ struct vmm_log_entry {
 	const char *message; /* without a final newline */
 };
 
+enum vmm_file_access {
+	VMM_FILE_KEEP,    /* take it as a kernel, an initrd or an image */
+	VMM_FILE_APPEND,  /* add the console's output to it */
+	VMM_FILE_REPLACE, /* write a snapshot in its place */
+};
+
 /* The callbacks are optional. They run on any thread, must not block and must not call the library. */
 struct vmm_options {
 	size_t size;
@@ -79,6 +85,9 @@ struct vmm_options {
 	void (*drive_failed)(void *context, const char *drive_id, int code);
 	/* A port or an address with no device reads as 0, as in Firecracker, and not as all ones, as on a PC. */
 	bool absent_reads_zero;
+	/* Asked before the VM does this to a file that exists, on the thread that calls the library. Return what you
+	 * use the file for, such as "the log", to have the call refused with -EBUSY; or else NULL. */
+	const char *(*file_use)(void *context, uint64_t device, uint64_t inode, enum vmm_file_access access);
 };
 
 /* Makes a VM with one vCPU, 128 MiB and no devices. It needs no KVM until it starts. options may be NULL. */
@@ -335,6 +344,10 @@ int vmm_draft_create(struct vmm *vm, struct vmm **draft, struct vmm_error *error
  * vmm_get_config that could not be opened. What was opened before that stays open, until vmm_destroy. */
 int vmm_draft_open(struct vmm *draft, const void **at_fault, struct vmm_error *error);
 
+/* Whether you may append to path, as to a log. It is -EBUSY if that would spoil the VM's kernel, initrd or images, an
+ * image that any VM has locked, or a snapshot. vm may be NULL. */
+int vmm_check_output(struct vmm *vm, const char *path, struct vmm_error *error);
+
 /* ---- Running ---- */
 
 /* Boots the guest and returns. After a failure the VM can be configured and started again. */
@@ -342,6 +355,8 @@ int vmm_start(struct vmm *vm, struct vmm_error *error);
 
 /* Returns once the vCPUs have stopped and no disk request is in flight. Guest memory then does not change. */
 int vmm_pause(struct vmm *vm, struct vmm_error *error);
+
+/* -EBUSY if the VM was loaded paused, and another VM still holds the lock on one of its images. */
 int vmm_resume(struct vmm *vm, struct vmm_error *error);
 
 int vmm_send_ctrl_alt_del(struct vmm *vm, struct vmm_error *error);
@@ -431,7 +446,9 @@ struct vmm_save_request {
 	const char *mem_file_path;
 	bool diff; /* only the pages changed since the last snapshot; merged into mem_file_path if that exists */
 };
-/* The VM must be paused. On failure earlier files are whole, unless they are mount points. */
+/* The VM must be paused. Whenever this fails or the process dies, the paths hold the earlier snapshot or the new one,
+ * unless they are mount points. A path that is in use as something else gives -EBUSY. While an unfinished file has a
+ * name, the calling thread blocks the signals that usually end a process, such as SIGTERM. */
 int vmm_snapshot_create(struct vmm *vm, const struct vmm_save_request *request, struct vmm_error *error);
 
 enum vmm_mem_backend {
@@ -461,6 +478,7 @@ struct vmm_load_request {
 	bool track_dirty_pages;
 	bool clock_realtime; /* move the guest's clock on by the time since the snapshot */
 	bool resume_vm;      /* else the VM is left paused */
+	bool lock_now;       /* refuse a locked image now, as resume_vm does, and not only at vmm_resume */
 };
 /* In place of vmm_start, on a VM with no kernel, CPU template or devices set. Its serial port's settings apply. */
 int vmm_snapshot_load(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error);
@@ -482,8 +500,22 @@ struct vmm_snapshot_info {
 int vmm_snapshot_inspect(const char *snapshot_path, void (*visit)(void *context, const struct vmm_snapshot_info *info),
 			 void *context, struct vmm_error *error);
 
-/* Lays the memory file diff_path over base_path, which it must follow directly, and puts the result at output_path.
- * That may be base_path. */
+struct vmm_merge_request {
+	size_t size;
+	const char *base_path;
+	const char *const *diff_paths; /* oldest first, each following directly on the one before; ends with NULL */
+	const char *output_path;       /* NULL replaces the base */
+	bool trust_holes; /* take a hole for "unchanged" in a diff of release 1, even if it looks inexact */
+};
+/* Lays diffs over a memory file: all of them, or none.
+ *
+ *	-EINVAL		a diff does not follow the file before it
+ *	-EBADMSG	a file is damaged, or the holes of a diff of release 1 cannot be trusted
+ *	-EBUSY		the output is one of the diffs, or a VM's image
+ */
+int vmm_snapshot_merge_all(const struct vmm_merge_request *request, struct vmm_error *error);
+
+/* The same for one diff. output_path may be base_path. */
 int vmm_snapshot_merge(const char *base_path, const char *diff_path, const char *output_path, struct vmm_error *error);
 
 /* ---- Function guests: one C function in a VM with no kernel and no devices. vmm_guest.h is their side. ---- */

@@ -9,8 +9,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-
 #define COPY_BYTES (256 * KIB)
 #define FALLBACK_FOLDER "/var/tmp"
 
@@ -71,7 +69,7 @@ int file_clone(struct file_range from, int to, uint64_t to_offset)
 	return file_overlay(from, to, to_offset);
 }
 
-static int open_folder_of(const char *path, int flags)
+int file_open_folder(const char *path, int flags)
 {
 	char copy[PATH_MAX];
 
@@ -88,7 +86,7 @@ int file_private_copy(struct file_range from, const char *folder, const char *ne
 
 	/* Beside a block device lies /dev, which is memory. */
 	if (!folder && near && !fstat(from.fd, &status) && S_ISREG(status.st_mode))
-		fd = open_folder_of(near, flags);
+		fd = file_open_folder(near, flags);
 	if (fd < 0) {
 		folder = folder ? folder : FALLBACK_FOLDER;
 		fd = open(folder, flags, 0600);
@@ -101,107 +99,28 @@ int file_private_copy(struct file_range from, const char *folder, const char *ne
 	return fd_take(&fd);
 }
 
-static const char *name_of(const char *path)
-{
-	const char *slash = strrchr(path, '/');
-
-	return slash ? slash + 1 : path;
-}
-
-static int open_temporary(struct file_draft *draft, const struct statx *old, struct vmm_error *error)
-{
-	int folder_length = (int)(name_of(draft->target) - draft->target);
-
-	do {
-		snprintf(draft->temporary, sizeof(draft->temporary), "%.*s.vmm-%08x", folder_length, draft->target,
-			 (uint32_t)clock_now());
-		draft->fd = open(draft->temporary, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, old ? 0600 : 0666);
-	} while (draft->fd < 0 && errno == EEXIST);
-	if (draft->fd < 0) {
-		draft->temporary[0] = 0;
-		return error_errno(error, "cannot create \"%s\"", draft->target);
-	}
-	if (old && fchmod(draft->fd, old->stx_mode & 0777) < 0)
-		return error_errno(error, "cannot keep the mode of \"%s\"", draft->target);
-	return 0;
-}
-
-int file_draft_open(struct file_draft *draft, const char *path, struct vmm_error *error)
-{
-	struct statx old;
-
-	if (!path || !*path)
-		return error_set(error, EINVAL, "a path is needed");
-	if (!realpath(path, draft->target)) {
-		if (errno != ENOENT)
-			return error_errno(error, "cannot create \"%s\"", path);
-		snprintf(draft->target, sizeof(draft->target), "%s", path);
-		return open_temporary(draft, NULL, error);
-	}
-
-	draft->old_fd = fd_open_file(draft->target, O_RDONLY, error);
-	if (draft->old_fd < 0)
-		return fd_take(&draft->old_fd);
-	if (statx(draft->old_fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS, &old) < 0)
-		return error_errno(error, "cannot examine \"%s\"", path);
-	if (!S_ISREG(old.stx_mode))
-		return error_set(error, EINVAL, "\"%s\" is not a regular file", path);
-	draft->in_place = (old.stx_attributes & STATX_ATTR_MOUNT_ROOT) || (old.stx_nlink > 1 && !old.stx_size);
-	if (!draft->in_place)
-		return open_temporary(draft, &old, error);
-	draft->fd = fd_open_file(draft->target, O_RDWR, error);
-	return draft->fd < 0 ? fd_take(&draft->fd) : 0;
-}
-
-bool file_drafts_collide(const struct file_draft *a, const struct file_draft *b)
-{
-	AUTO_CLOSE int a_folder = open_folder_of(a->target, O_PATH);
-	AUTO_CLOSE int b_folder = open_folder_of(b->target, O_PATH);
-
-	return file_same(a->fd, b->fd) ||
-	       (file_same(a_folder, b_folder) && !strcmp(name_of(a->target), name_of(b->target)));
-}
-
-int file_draft_check(const struct file_draft *draft, int result, struct vmm_error *error)
-{
-	return result < 0 ? error_set(error, -result, "cannot write \"%s\": %s", draft->target, error_text(-result))
-			  : 0;
-}
-
-int file_draft_sync(struct file_draft *draft, struct vmm_error *error)
-{
-	return file_draft_check(draft, fsync(draft->fd) < 0 ? -error_number() : 0, error);
-}
-
-int file_draft_commit(struct file_draft *draft, struct vmm_error *error)
-{
-	AUTO_CLOSE int folder = -1;
-
-	if (draft->in_place)
-		return 0;
-	if (rename(draft->temporary, draft->target) < 0)
-		return error_errno(error, "cannot replace \"%s\"", draft->target);
-	draft->temporary[0] = 0;
-
-	/* A folder that may be written but not read cannot be synced. */
-	folder = open_folder_of(draft->target, O_RDONLY | O_DIRECTORY);
-	if (folder < 0 ? errno != EACCES : fsync(folder) < 0)
-		return error_errno(error, "cannot sync the folder of \"%s\"", draft->target);
-	return 0;
-}
-
-void file_draft_close(struct file_draft *draft)
-{
-	if (draft->temporary[0])
-		unlink(draft->temporary);
-	fd_close(&draft->fd);
-	fd_close(&draft->old_fd);
-}
-
 bool file_same(int a, int b)
 {
 	struct stat first, second;
 
 	return !fstat(a, &first) && !fstat(b, &second) && first.st_dev == second.st_dev &&
 	       first.st_ino == second.st_ino;
+}
+
+bool file_is_at(int fd, const char *path)
+{
+	struct stat opened, named;
+
+	return !fstat(fd, &opened) && !stat(path, &named) && opened.st_dev == named.st_dev &&
+	       opened.st_ino == named.st_ino;
+}
+
+int file_resize(int fd, uint64_t size)
+{
+	return ftruncate(fd, (off_t)size) < 0 ? -error_number() : 0;
+}
+
+int file_sync_data(int fd)
+{
+	return fdatasync(fd) < 0 ? -error_number() : 0;
 }

@@ -25,13 +25,38 @@ int file_clone(struct file_range from, int to, uint64_t to_offset);
 /* Returns a private copy with no name, made in folder or, if that is NULL, beside the path near or else in /var/tmp. */
 int file_private_copy(struct file_range from, const char *folder, const char *near, struct vmm_error *error);
 
-/* The next version of a file. */
+/* Opens the folder that holds path, as open does. */
+int file_open_folder(const char *path, int flags);
+
+/* These compare inodes, and are false for what cannot be examined. */
+bool file_same(int a, int b);
+bool file_is_at(int fd, const char *path);
+
+/* Each returns 0 or a negative errno. */
+MUST_USE int file_resize(int fd, uint64_t size);
+MUST_USE int file_sync_data(int fd);
+
+/* ---- The next version of a file: file_draft.c ---- */
+
+#define FILE_DRAFT_SUFFIX ".vmm-new"
+
+enum file_verdict { FILE_DISCARD, FILE_COMMIT, FILE_LEAVE };
+
 struct file_draft {
 	int fd;
-	int old_fd;    /* the present version, or -1 */
-	bool in_place; /* fd is the target itself, with its old contents */
+	int old_fd;     /* the present version, or -1 */
+	bool in_place;  /* fd is the target itself, with its old contents */
+	bool named;     /* temporary is its name */
+	bool committed; /* target is its name */
+	bool kept;      /* set this to leave it under its temporary name, for a later judge */
+	bool holds_signals;
+
+	/* Optional. Decides about a draft of this target whose writer has died: a verdict, or a negative errno. */
+	int (*judge)(const struct file_draft *draft, int left_fd);
+	const void *context;
+
 	char target[PATH_MAX];
-	char temporary[PATH_MAX + 16];
+	char temporary[PATH_MAX + 32];
 };
 
 #define FILE_DRAFT_NONE                                                                                                \
@@ -39,22 +64,40 @@ struct file_draft {
 		.fd = -1, .old_fd = -1                                                                                 \
 	}
 
-/* Opens an empty file beside path. A target that a rename would cut off from its other name is opened in place: a
- * mount point, or an empty file with a second link. */
-int file_draft_open(struct file_draft *draft, const char *path, struct vmm_error *error);
+/* Only fills in target and temporary, following symbolic links. Returns 0 or a negative errno. */
+int file_draft_locate(struct file_draft *draft, const char *path);
 
-/* Whether two open drafts have one target. */
+/* Also opens the present version, and changes nothing yet. A target that a rename would cut off from its other name is
+ * to be written in place: a mount point, or an empty file with a second link. */
+int file_draft_examine(struct file_draft *draft, const char *path, struct vmm_error *error);
+
+/* Whether two examined drafts have one target. */
 bool file_drafts_collide(const struct file_draft *a, const struct file_draft *b);
+
+/* Opens fd for an examined draft: an empty file, unless it is in place. */
+int file_draft_create(struct file_draft *draft, struct vmm_error *error);
+
+/* Examines and creates. */
+int file_draft_open(struct file_draft *draft, const char *path, struct vmm_error *error);
 
 /* Takes the result of writing to the draft, 0 or a negative errno, and explains a failure. */
 int file_draft_check(const struct file_draft *draft, int result, struct vmm_error *error);
 
-/* Gets the contents on to the disk. Only then may the draft be committed. */
+/* Gets the contents on to the disk. Only then may the draft be named or committed. */
 int file_draft_sync(struct file_draft *draft, struct vmm_error *error);
+
+/* Gives it its temporary name, after waiting for another writer that has it. Only a draft that must be found after a
+ * crash needs this call, and then file_draft_sync_folder. */
+int file_draft_name(struct file_draft *draft, struct vmm_error *error);
+int file_draft_sync_folder(const struct file_draft *draft, struct vmm_error *error);
+
+/* Replaces the target. After a failure, committed tells whether only the folder's sync is missing. */
 int file_draft_commit(struct file_draft *draft, struct vmm_error *error);
 
-/* Removes the draft unless it was committed. */
+/* Removes the draft unless it was committed or is to be kept. */
 void file_draft_close(struct file_draft *draft);
 #define AUTO_DRAFT __attribute__((cleanup(file_draft_close)))
 
-bool file_same(int a, int b);
+/* Has the judge deal with what a dead writer left under a located draft's temporary name; without a judge that is
+ * discarded. Returns 0, -EAGAIN if the writer is alive, or another negative errno. */
+int file_draft_settle(const struct file_draft *draft);

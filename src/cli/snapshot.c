@@ -12,11 +12,12 @@
 #include "cli/process.h"
 
 static const char usage[] = "Usage: vmm snapshot inspect [--json] STATE\n"
-			    "       vmm snapshot merge [--output FILE] BASE DIFF...\n"
+			    "       vmm snapshot merge [--output FILE] [--trust-holes] BASE DIFF...\n"
 			    "\n"
 			    "inspect  checks a state file and shows the VM in it.\n"
 			    "merge    lays memory files over BASE, oldest first. The result replaces BASE,\n"
-			    "         or goes to FILE. Load it with the last DIFF's state file.\n";
+			    "         or goes to FILE. Load it with the last DIFF's state file.\n"
+			    "         --trust-holes accepts a diff of release 1 whose holes look inexact.\n";
 
 /* A state file may be hostile, and this text goes to a terminal. */
 static void print_text(const char *before, const char *text)
@@ -112,19 +113,17 @@ int snapshot_describe(const char *path)
 	return conclude(vmm_snapshot_inspect(path, print_version, NULL, &error), &error);
 }
 
-static int merge(const char *base, char *const *diffs, int count, const char *output)
+/* files is the base and the diffs, and ends with NULL. */
+static int merge(char *const *files, const char *output, bool trust_holes)
 {
+	const struct vmm_merge_request request = { .size = sizeof(request),
+						   .base_path = files[0],
+						   .diff_paths = (const char *const *)files + 1,
+						   .output_path = output,
+						   .trust_holes = trust_holes };
 	struct vmm_error error;
 
-	for (int i = 0; i < count; i++) {
-		int result = vmm_snapshot_merge(i ? output : base, diffs[i], output, &error);
-
-		if (i)
-			error_prefix(&error, result, "\"%s\" is merged only as far as \"%s\"", output, diffs[i - 1]);
-		if (result < 0)
-			return conclude(result, &error);
-	}
-	return STATUS_OK;
+	return conclude(vmm_snapshot_merge_all(&request, &error), &error);
 }
 
 int snapshot_main(int argc, char **argv)
@@ -132,27 +131,30 @@ int snapshot_main(int argc, char **argv)
 	static const struct option options[] = {
 		{ "json", no_argument, NULL, 'j' },
 		{ "output", required_argument, NULL, 'o' },
+		{ "trust-holes", no_argument, NULL, 't' },
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
 	struct vmm_error error;
 	const char *output = NULL;
-	bool json = false;
+	bool json = false, trust_holes = false;
 	int option;
 
-	while ((option = getopt_long(argc, argv, "o:h", options, NULL)) == 'j' || option == 'o') {
+	while ((option = getopt_long(argc, argv, "o:h", options, NULL)) == 'j' || option == 'o' || option == 't') {
 		if (option == 'j')
 			json = true;
+		else if (option == 't')
+			trust_holes = true;
 		else
 			output = optarg;
 	}
 	argc -= optind;
 	argv += optind;
-	if (option == -1 && argc == 2 && !output && strcmp(argv[0], "inspect") == 0)
+	if (option == -1 && argc == 2 && !output && !trust_holes && strcmp(argv[0], "inspect") == 0)
 		return conclude(vmm_snapshot_inspect(argv[1], json ? print_json : print_readable, NULL, &error),
 				&error);
 	if (option == -1 && argc >= 3 && !json && strcmp(argv[0], "merge") == 0)
-		return merge(argv[1], argv + 2, argc - 2, output ? output : argv[1]);
+		return merge(argv + 1, output, trust_holes);
 	fputs(usage, option == 'h' ? stdout : stderr);
 	return option == 'h' ? STATUS_OK : STATUS_BAD_FLAG;
 }

@@ -17,9 +17,14 @@
 /* Every run of discarded pages splits the mapping of a file, and a process may only have 65,530 mappings. */
 #define MAX_DETACHED_RUNS 8192
 
+size_t pages_bitmap_bytes(uint64_t size)
+{
+	return align_up(size / PAGE_BYTES, 64) / 8;
+}
+
 size_t memory_bitmap_bytes(const struct memory *memory)
 {
-	return align_up(memory->ram_size / PAGE_BYTES, 64) / 8;
+	return pages_bitmap_bytes(memory->ram_size);
 }
 
 /* A child has no use for guest memory, and a core file should not leak it. */

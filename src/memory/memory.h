@@ -58,7 +58,8 @@ struct memory {
 /* Maps size bytes of zeroed RAM, a multiple of the page size, allocated on demand. */
 int memory_create(struct memory *memory, uint64_t size, enum vmm_huge_pages huge_pages, struct vmm_error *error);
 
-/* The size of a bitmap with a bit for each page of RAM. */
+/* The size of a bitmap with a bit for each page of size bytes, or of RAM. */
+size_t pages_bitmap_bytes(uint64_t size);
 size_t memory_bitmap_bytes(const struct memory *memory);
 
 /* Unmaps RAM. Accepts a zeroed struct, and leaves one. */

@@ -24,6 +24,26 @@ static void add_range(uint64_t *pages, uint64_t first, uint64_t end)
 		bitmap_set(pages, page);
 }
 
+void pages_add(uint64_t *pages, const uint64_t *more, uint64_t size)
+{
+	for (size_t word = 0; word < pages_bitmap_bytes(size) / sizeof(*pages); word++)
+		pages[word] |= more[word];
+}
+
+uint64_t pages_next(const uint64_t *pages, uint64_t page, uint64_t end)
+{
+	while (page < end && !bitmap_test(pages, page))
+		page = pages[page / 64] ? page + 1 : align_down(page, 64) + 64;
+	return min_u64(page, end);
+}
+
+bool page_is_zero(const uint8_t *bytes)
+{
+	/* Always read here first. A page that a dead fault handler owes us then stops a thread that signals can reach.
+	 */
+	return !*(const volatile uint8_t *)bytes && !memcmp(bytes, bytes + 1, PAGE_BYTES - 1);
+}
+
 static bool add_resident(const struct memory *memory, uint64_t *pages, uint64_t first, uint64_t count)
 {
 	uint8_t resident[CHUNK_PAGES];
@@ -66,14 +86,14 @@ static void add_touched(const struct memory *memory, uint64_t *pages)
 	}
 }
 
-static bool add_file_data(const struct memory *memory, uint64_t *pages)
+int pages_add_data(uint64_t *pages, int fd, uint64_t size)
 {
 	uint64_t offset = 0, length;
 	int result;
 
-	for (; (result = file_next_data(memory->file, &offset, &length, memory->ram_size)) > 0; offset += length)
+	for (; (result = file_next_data(fd, &offset, &length, size)) > 0; offset += length)
 		add_range(pages, offset / PAGE_BYTES, align_up(offset + length, PAGE_BYTES) / PAGE_BYTES);
-	return !result;
+	return result;
 }
 
 uint64_t *pages_used(const struct memory *memory)
@@ -82,7 +102,8 @@ uint64_t *pages_used(const struct memory *memory)
 
 	if (!pages)
 		return NULL;
-	if (memory->backing == MEMORY_USERFAULT || (memory->backing == MEMORY_FILE && !add_file_data(memory, pages)))
+	if (memory->backing == MEMORY_USERFAULT ||
+	    (memory->backing == MEMORY_FILE && pages_add_data(pages, memory->file, memory->ram_size) < 0))
 		add_range(pages, 0, page_count(memory));
 	else
 		add_touched(memory, pages);
@@ -99,6 +120,17 @@ uint64_t *pages_changed(const struct memory *memory)
 		pages[word] = memory->dirty[word];
 	if (!memory->track_writes)
 		add_touched(memory, pages);
+	return pages;
+}
+
+uint64_t *pages_of_zeros(const struct memory *memory, const uint64_t *among)
+{
+	uint64_t *pages = calloc(1, memory_bitmap_bytes(memory));
+	uint64_t end = page_count(memory);
+
+	for (uint64_t page = 0; pages && (page = pages_next(among, page, end)) < end; page++)
+		if (page_is_zero(memory->ram + page * PAGE_BYTES))
+			bitmap_set(pages, page);
 	return pages;
 }
 
@@ -128,15 +160,9 @@ enum action { LEAVE, WRITE, PUNCH };
 
 static enum action action_for(const struct memory *memory, const uint64_t *pages, uint64_t page, enum pages_zeros zeros)
 {
-	const uint8_t *bytes = memory->ram + page * PAGE_BYTES;
-	bool is_zero;
-
 	if (!bitmap_test(pages, page))
 		return LEAVE;
-	/* Always read here first. A page that a dead fault handler owes us then stops a thread that signals can reach.
-	 */
-	is_zero = !*(const volatile uint8_t *)bytes && !memcmp(bytes, bytes + 1, PAGE_BYTES - 1);
-	if (!is_zero || zeros == PAGES_WRITE_ZEROS)
+	if (!page_is_zero(memory->ram + page * PAGE_BYTES) || zeros == PAGES_WRITE_ZEROS)
 		return WRITE;
 	return zeros == PAGES_PUNCH_ZEROS ? PUNCH : LEAVE;
 }

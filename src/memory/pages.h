@@ -3,6 +3,16 @@
 
 #include "memory/memory.h"
 
+void pages_add(uint64_t *pages, const uint64_t *more, uint64_t size);
+
+/* Adds the pages of a file that are no holes. Returns 0 or a negative errno. */
+int pages_add_data(uint64_t *pages, int fd, uint64_t size);
+
+/* The first of the pages from page on, or end if there is none before that. */
+uint64_t pages_next(const uint64_t *pages, uint64_t page, uint64_t end);
+
+bool page_is_zero(const uint8_t *bytes);
+
 /* Each returns a bitmap for free(), or NULL if there is no memory. It may hold pages that need not be there. */
 
 /* The pages that may hold anything but zeros. */
@@ -10,6 +20,9 @@ uint64_t *pages_used(const struct memory *memory);
 
 /* The pages that may have changed: with track_writes those marked dirty, else also all that were ever touched. */
 uint64_t *pages_changed(const struct memory *memory);
+
+/* Exactly those among some pages that hold only zeros. */
+uint64_t *pages_of_zeros(const struct memory *memory, const uint64_t *among);
 
 /* The pages that this process has mapped now, exactly; also while the guest runs. Needs /proc. The caller frees
  * *pages, even after a failure. */
@@ -20,7 +33,7 @@ void pages_mark_clean(struct memory *memory);
 enum pages_zeros {
 	PAGES_SKIP_ZEROS,  /* the file is empty */
 	PAGES_PUNCH_ZEROS, /* it has older contents, and a hole means zeros */
-	PAGES_WRITE_ZEROS, /* a hole means unchanged */
+	PAGES_WRITE_ZEROS, /* it is a diff */
 };
 
 /* Returns 0 or a negative errno. */

@@ -133,6 +133,35 @@ bool state_find(struct state_reader reader, const char *name, uint32_t index, st
 	return false;
 }
 
+int state_check_names(struct state_reader reader, const char *const *known, struct vmm_error *error)
+{
+	struct record record;
+
+	while (next_record(&reader, &record)) {
+		const char *const *name = known;
+
+		while (*name && !is_named(&record, *name))
+			name++;
+		if (!*name)
+			return error_set(error, EBADMSG,
+					 "the record \"%.*s\" is unknown; did a later release write it?",
+					 record.name_length, record.name);
+	}
+	return reader.length ? error_set(error, EBADMSG, "a record is cut short") : 0;
+}
+
+int state_check_sections(struct state_reader reader, const char *name, const char *const *known,
+			 struct vmm_error *error)
+{
+	struct record record;
+	int result = 0;
+
+	while (!result && next_record(&reader, &record))
+		if (is_named(&record, name))
+			result = state_check_names(record.body, known, error);
+	return error_prefix(error, result, "saved %s", name);
+}
+
 static bool load_field(const struct state_field *field, struct state_reader value, void *object)
 {
 	uint32_t count;

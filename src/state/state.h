@@ -72,6 +72,13 @@ void state_end(struct state_writer *writer, size_t begun);
 /* Finds the index-th record of that name. */
 bool state_find(struct state_reader reader, const char *name, uint32_t index, struct state_reader *found);
 
+/* Refuses a record whose name is not among known, which ends with NULL. */
+int state_check_names(struct state_reader reader, const char *const *known, struct vmm_error *error);
+
+/* The same within every record of that name. */
+int state_check_sections(struct state_reader reader, const char *name, const char *const *known,
+			 struct vmm_error *error);
+
 /* Fills object from the section of that name. After a failure the object is only fit to be destroyed. */
 int state_load(struct state_reader reader, const char *name, const struct state_table *table, void *object,
 	       struct vmm_error *error);

@@ -1,9 +1,11 @@
-#include "vm/attach_drive.h"
-
+/* Drives: their images, locks and private copies. */
 #include <fcntl.h>
 #include <string.h>
 
+#include "base/sized.h"
 #include "devices/block.h"
+#include "vm/file_use.h"
+#include "vm/vm.h"
 
 struct image {
 	struct block_backing backing;
@@ -176,6 +178,77 @@ static struct throttle *find_throttle(struct vm_device *device, UNUSED enum vmm_
 	return block_throttle(device->virtio);
 }
 
+static struct device_image drive_image(const struct vm_device *device)
+{
+	const struct vmm_drive *config = device->config;
+	const struct image *image = device->host;
+	struct file_range contents = { .fd = -1 };
+
+	if (image)
+		contents = (struct file_range){ image->backing.fd, 0, image->backing.size };
+	return (struct device_image){ config->path_on_host, contents, config->ephemeral };
+}
+
+/* Adds an ephemeral drive that starts as a copy of what the snapshot holds. */
+static int add_saved(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
+{
+	struct image *image = image_new();
+	int result;
+
+	if (!image)
+		return error_no_memory(error);
+	result = make_private(vm, image, saved->image, saved->request->snapshot_path, error);
+	if (!result)
+		result = vm_device_add(vm, &drive_kind, saved->config, image, error);
+	if (result < 0)
+		image_free(vm, image);
+	return result;
+}
+
+static int restore_drive(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
+{
+	struct vmm_drive *config = saved->config;
+	bool from_snapshot = config->ephemeral;
+
+	if (from_snapshot != (saved->image.fd >= 0))
+		return error_set(error, EBADMSG, "the state file must hold the contents of just its ephemeral drives");
+	config->fd = -1;
+	for (const struct vmm_drive_override *const *given = saved->request->drive_overrides; given && *given;
+	     given++) {
+		struct vmm_drive_override override;
+		int result = sized_copy(&override, sizeof(override), *given, "vmm_drive_override", error);
+
+		if (result < 0)
+			return result;
+		if (!override.drive_id || !config->drive_id || strcmp(override.drive_id, config->drive_id) != 0)
+			continue;
+		if (override.path_on_host) {
+			config->path_on_host = override.path_on_host;
+			from_snapshot = false;
+		}
+		config->ephemeral |= override.ephemeral;
+		config->shared |= override.shared;
+		config->direct &= !override.ephemeral;
+	}
+	if (from_snapshot && !vm->only_for_show)
+		return add_saved(vm, saved, error);
+	return vm_device_add(vm, &drive_kind, config, NULL, error);
+}
+
+static int check_overrides(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
+{
+	for (const struct vmm_drive_override *const *drive = request->drive_overrides; drive && *drive; drive++)
+		if (!vm_device_find(vm, &drive_kind, (*drive)->drive_id))
+			return error_field(error, "drive_overrides", ENOENT, "the snapshot has no drive \"%s\"",
+					   (*drive)->drive_id ? (*drive)->drive_id : "");
+	return 0;
+}
+
+static void drive_restored(struct vm_device *device)
+{
+	block_announce_size(device->virtio);
+}
+
 static bool is_root(const void *config)
 {
 	return ((const struct vmm_drive *)config)->is_root_device;
@@ -220,6 +293,10 @@ const struct device_kind drive_kind = {
 	.close = close_drive,
 	.attach = attach_drive,
 	.throttle = find_throttle,
+	.image = drive_image,
+	.restore = restore_drive,
+	.check_overrides = check_overrides,
+	.restored = drive_restored,
 	.is_root = is_root,
 };
 
@@ -238,6 +315,9 @@ int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_h
 
 	if (result < 0)
 		return result;
+	result = vm_check_input(vm, path_on_host, error);
+	if (result < 0)
+		return error_blame(error, result, "path_on_host");
 	changed = *(struct vmm_drive *)device->config;
 	changed.path_on_host = path_on_host;
 	changed.fd = -1;
@@ -258,27 +338,4 @@ int vmm_change_drive(struct vmm *vm, const char *drive_id, const char *path_on_h
 	device->host = image;
 	config = NULL;
 	return 0;
-}
-
-struct file_range vm_drive_image(const struct vm_device *device)
-{
-	const struct image *image = device->host;
-
-	return (struct file_range){ image->backing.fd, 0, image->backing.size };
-}
-
-int vm_drive_add_saved(struct vmm *vm, const struct vmm_drive *config, struct file_range contents, const char *near,
-		       struct vmm_error *error)
-{
-	struct image *image = image_new();
-	int result;
-
-	if (!image)
-		return error_no_memory(error);
-	result = make_private(vm, image, contents, near, error);
-	if (!result)
-		result = vm_device_add(vm, &drive_kind, config, image, error);
-	if (result < 0)
-		image_free(vm, image);
-	return result;
 }

@@ -198,6 +198,37 @@ static struct throttle *net_throttle(struct vm_device *device, enum vmm_limited 
 	return what == VMM_LIMIT_NET_RX ? &net_of(device)->rx_throttle : &net_of(device)->tx_throttle;
 }
 
+static int net_restore(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
+{
+	struct vmm_net *config = saved->config;
+
+	config->fd = -1;
+	for (const struct vmm_net *const *given = saved->request->network_overrides; given && *given; given++) {
+		struct vmm_net override;
+		int result = sized_copy(&override, sizeof(override), *given, "vmm_net", error);
+
+		if (result < 0)
+			return result;
+		if (!override.iface_id || !config->iface_id || strcmp(override.iface_id, config->iface_id) != 0)
+			continue;
+		config->backend = override.backend;
+		config->host_dev_name = override.host_dev_name;
+		config->fd = override.fd;
+		config->filter = override.filter;
+		config->filter_context = override.filter_context;
+	}
+	return vm_device_add(vm, &net_kind, config, NULL, error);
+}
+
+static int net_check_overrides(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
+{
+	for (const struct vmm_net *const *net = request->network_overrides; net && *net; net++)
+		if (!vm_device_find(vm, &net_kind, (*net)->iface_id))
+			return error_field(error, "network_overrides", ENOENT, "the snapshot has no interface \"%s\"",
+					   (*net)->iface_id ? (*net)->iface_id : "");
+	return 0;
+}
+
 const struct device_kind net_kind = {
 	.name = "net",
 	.id_field = "iface_id",
@@ -211,6 +242,8 @@ const struct device_kind net_kind = {
 	.close = net_close,
 	.attach = net_attach,
 	.throttle = net_throttle,
+	.restore = net_restore,
+	.check_overrides = net_check_overrides,
 };
 
 int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error)

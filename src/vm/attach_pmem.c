@@ -83,6 +83,14 @@ static struct throttle *find_throttle(struct vm_device *device, UNUSED enum vmm_
 	return pmem_throttle(device->virtio);
 }
 
+static struct device_image pmem_image(const struct vm_device *device)
+{
+	const struct vmm_pmem *config = device->config;
+	const struct image *image = device->host;
+
+	return (struct device_image){ .path = config->path_on_host, .contents.fd = image ? image->fd : -1 };
+}
+
 static bool is_root(const void *config)
 {
 	return ((const struct vmm_pmem *)config)->root_device;
@@ -113,6 +121,7 @@ const struct device_kind pmem_kind = {
 	.attach = attach_pmem,
 	.detach = detach_pmem,
 	.throttle = find_throttle,
+	.image = pmem_image,
 	.is_root = is_root,
 };
 

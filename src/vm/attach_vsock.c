@@ -97,6 +97,22 @@ static int attach_vsock(UNUSED struct vmm *vm, struct vm_device *device, const s
 	return vsock_create(host, device->config, listener->fd, &device->virtio, error);
 }
 
+static int restore_vsock(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
+{
+	struct vmm_vsock *config = saved->config;
+
+	if (saved->request->vsock_override)
+		config->uds_path = saved->request->vsock_override;
+	return vm_device_add(vm, &vsock_kind, config, NULL, error);
+}
+
+static int check_override(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
+{
+	if (request->vsock_override && !vm_device_find(vm, &vsock_kind, NULL))
+		return error_field(error, "vsock_override", ENOENT, "the snapshot has no vsock device");
+	return 0;
+}
+
 static const struct state_field config_fields[] = {
 	{ STATE_STRING("uds_path", struct vmm_vsock, uds_path) },
 	{ STATE_BYTES("guest_cid", struct vmm_vsock, guest_cid) },
@@ -114,6 +130,8 @@ const struct device_kind vsock_kind = {
 	.open = open_vsock,
 	.close = close_vsock,
 	.attach = attach_vsock,
+	.restore = restore_vsock,
+	.check_overrides = check_override,
 };
 
 int vmm_set_vsock(struct vmm *vm, const struct vmm_vsock *vsock, struct vmm_error *error)

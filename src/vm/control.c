@@ -12,9 +12,14 @@ int vmm_pause(struct vmm *vm, struct vmm_error *error)
 
 int vmm_resume(struct vmm *vm, struct vmm_error *error)
 {
-	if (vm->state == VMM_PAUSED)
+	int result;
+
+	if (vm->state != VMM_PAUSED)
+		return vm_require_started(vm, error);
+	result = vm_take_owed_locks(vm, error);
+	if (!result)
 		machine_resume(vm->machine);
-	return vm_require_started(vm, error);
+	return result;
 }
 
 int vmm_send_ctrl_alt_del(struct vmm *vm, struct vmm_error *error)

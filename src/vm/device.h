@@ -7,10 +7,30 @@
  */
 #pragma once
 
+#include "base/file.h"
 #include "devices/virtio/device.h"
 
 struct vmm;
 struct vm_device;
+
+struct device_image {
+	const char *path;           /* what it was made from, or NULL */
+	struct file_range contents; /* what the device works on; fd is -1 until that is open */
+	bool is_private;            /* it vanishes with the VM, so a snapshot holds it */
+};
+
+/* One device of a snapshot that is being restored. */
+struct saved_device {
+	const struct vmm_load_request *request;
+	void *config;            /* as it was saved; it may be changed */
+	struct file_range image; /* its private image, within the state file; fd is -1 if it has none */
+};
+
+/* Where the guest finds a device. */
+struct device_place {
+	uint64_t address;
+	uint32_t line;
+};
 
 struct device_kind {
 	const char *name;                       /* "drive": in messages, and its section's name in a snapshot */
@@ -43,6 +63,20 @@ struct device_kind {
 	/* Optional. Returns the device's throttle for what, and through config the setting to keep in step. */
 	struct throttle *(*throttle)(struct vm_device *device, enum vmm_limited what, struct vmm_rate_limiter **config);
 
+	/* Optional, for a device on a file. */
+	struct device_image (*image)(const struct vm_device *device);
+
+	/* Optional. Applies the request's overrides, and ends with vm_device_add, which is all that is done otherwise.
+	 */
+	int (*restore)(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error);
+
+	/* Optional. Once all devices are added, refuses an override for this kind that names none of them: that mistake
+	 * could leave two clones on one disk or tap. */
+	int (*check_overrides)(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error);
+
+	/* Optional. Runs once device->virtio has its saved state. */
+	void (*restored)(struct vm_device *device);
+
 	/* Optional. Whether the guest is to mount it as its root. */
 	bool (*is_root)(const void *config);
 };
@@ -53,6 +87,7 @@ struct vm_device {
 	void *config;
 	void *host;
 	bool is_open;
+	struct device_place place;    /* from a snapshot; else zeros, and machine_device_place goes by its index */
 	struct virtio_device *virtio; /* from the start on */
 };
 
@@ -103,3 +138,6 @@ void vm_device_clear(struct vmm *vm);
  * unlocking; several devices of one VM may hold one lock. */
 int vm_lock_image(struct vmm *vm, const char *path, int fd, struct vmm_error *error);
 void vm_unlock_image(struct vmm *vm, int *lock);
+
+/* Takes the locks that were put off while vm->locks_can_wait was set. */
+int vm_take_owed_locks(struct vmm *vm, struct vmm_error *error);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "vm/file_use.h"
 
 #define SERIAL_PORT 0x3f8
 #define SERIAL_LINE 4
@@ -18,6 +19,8 @@
 #define FIRST_DEVICE_ADDRESS (BOOT_TIMER_ADDRESS + PAGE_BYTES)
 #define FIRST_DEVICE_LINE 5
 #define PIC_LINES 16
+#define IOAPIC_LINES 24
+#define IOAPIC_ADDRESS 0xfec00000U
 
 #define BOOT_TIMER_SIGNAL 123
 
@@ -25,15 +28,26 @@
 #define USUAL_DESCRIPTORS 256
 #define VSOCK_DESCRIPTORS 2048
 
-uint64_t machine_device_address(uint32_t index)
+/* Virtio drivers share a line without trouble: each looks at its own device's status. Snapshots of release 1 record no
+ * places, and so rely on these. */
+struct device_place machine_device_place(const struct machine *machine, uint32_t index)
 {
-	return FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES;
+	const struct device_place *recorded = &machine->vm->devices[index].place;
+	uint32_t line = machine->pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index;
+
+	if (recorded->address)
+		return *recorded;
+	return (struct device_place){ FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES, FIRST_DEVICE_LINE + line };
 }
 
-/* Virtio drivers share a line without trouble: each looks at its own device's status. */
-uint32_t machine_device_line(const struct machine *machine, uint32_t index)
+const char *machine_check_place(struct device_place place)
 {
-	return FIRST_DEVICE_LINE + (machine->pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index);
+	if (place.address < FIRST_DEVICE_ADDRESS || place.address >= IOAPIC_ADDRESS ||
+	    place.address % VIRTIO_MMIO_BYTES)
+		return "no device can be at its address";
+	if (place.line < FIRST_DEVICE_LINE || place.line >= IOAPIC_LINES)
+		return "no device can have its interrupt line";
+	return NULL;
 }
 
 struct thread_hook machine_hook(const struct machine *machine)
@@ -132,7 +146,7 @@ static int add_virtio(struct machine *machine, struct vmm_error *error)
 
 		if (result < 0)
 			return result;
-		bus_add(&machine->mmio, virtio_bus_range(device->virtio, machine_device_address(i)));
+		bus_add(&machine->mmio, virtio_bus_range(device->virtio, machine_device_place(machine, i).address));
 	}
 	return 0;
 }
@@ -167,6 +181,8 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 	struct machine *machine;
 	int result = vm_require_whole(vm, error);
 
+	if (!result)
+		result = vm_check_files(vm, error);
 	if (result < 0)
 		return result;
 	machine = calloc(1, sizeof(*machine));
@@ -217,7 +233,8 @@ static int connect_kicks(struct machine *machine, struct vmm_error *error)
 	int result = 0;
 
 	for (uint32_t i = 0; i < vm->device_count && !result; i++)
-		result = kvm_add_kick(&machine->kvm, GPA(machine_device_address(i) + VIRTIO_MMIO_QUEUE_NOTIFY),
+		result = kvm_add_kick(&machine->kvm,
+				      GPA(machine_device_place(machine, i).address + VIRTIO_MMIO_QUEUE_NOTIFY),
 				      vm->devices[i].virtio->kick.fd, error);
 	return result;
 }
@@ -227,8 +244,8 @@ static void post_writes(const struct machine *machine)
 {
 	posted_add(&machine->kvm, POSTED_PORT, SERIAL_PORT + UART_LCR, 1);
 	for (uint32_t i = 0; i < machine->vm->device_count; i++)
-		posted_add(&machine->kvm, POSTED_MMIO, machine_device_address(i) + VIRTIO_MMIO_INTERRUPT_ACK,
-			   sizeof(uint32_t));
+		posted_add(&machine->kvm, POSTED_MMIO,
+			   machine_device_place(machine, i).address + VIRTIO_MMIO_INTERRUPT_ACK, sizeof(uint32_t));
 }
 
 static int connect_lines(struct machine *machine, struct vmm_error *error)
@@ -239,7 +256,8 @@ static int connect_lines(struct machine *machine, struct vmm_error *error)
 	if (!result)
 		result = kvm_add_irq(&machine->kvm, I8042_LINE, machine->i8042.irq, error);
 	for (uint32_t i = 0; i < vm->device_count && !result; i++)
-		result = kvm_add_irq(&machine->kvm, machine_device_line(machine, i), vm->devices[i].virtio->irq, error);
+		result = kvm_add_irq(&machine->kvm, machine_device_place(machine, i).line, vm->devices[i].virtio->irq,
+				     error);
 	return result;
 }
 

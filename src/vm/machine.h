@@ -78,8 +78,10 @@ void machine_destroy(struct vmm *vm);
 struct thread_hook machine_hook(const struct machine *machine);
 
 /* Where the index-th device is. */
-uint64_t machine_device_address(uint32_t index);
-uint32_t machine_device_line(const struct machine *machine, uint32_t index);
+struct device_place machine_device_place(const struct machine *machine, uint32_t index);
+
+/* Returns NULL, or why no device can be there. */
+const char *machine_check_place(struct device_place place);
 
 /* The ways in which a guest ends (exit.c). Only the first counts. */
 void machine_on_reset(struct i8042 *i8042);

@@ -1,22 +1,20 @@
 /* Taking a snapshot. Both files are complete and on the disk before either takes the place of an older one. */
 #include <sys/random.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/sized.h"
 #include "kvm/cpuid.h"
 #include "memory/pages.h"
-#include "vm/attach_drive.h"
+#include "vm/file_use.h"
 #include "vm/machine.h"
-#include "vm/snapshot_file.h"
+#include "vm/snapshot_pair.h"
 
 struct snapshot {
 	struct machine *machine;
 	struct state_writer writer;
 	struct file_range images[VMM_MAX_DEVICES];
 	size_t image_count;
-	struct file_draft state;
-	struct file_draft memory;
+	struct snapshot_pair files;
 };
 
 static void save_summary(struct snapshot *snapshot, bool diff)
@@ -39,16 +37,20 @@ static void save_summary(struct snapshot *snapshot, bool diff)
 	state_save(&snapshot->writer, "snapshot", &snapshot_summary_table, &summary);
 }
 
-static void save_ephemeral(struct snapshot *snapshot, const struct vm_device *device)
+static void save_private_image(struct snapshot *snapshot, const struct vm_device *device)
 {
-	struct file_range *image = &snapshot->images[snapshot->image_count++];
+	struct device_image image = device->kind->image(device);
 
-	*image = vm_drive_image(device);
-	state_save(&snapshot->writer, "image", &snapshot_image_table, &image->length);
+	if (!image.is_private)
+		return;
+	snapshot->images[snapshot->image_count++] = image.contents;
+	state_save(&snapshot->writer, "image", &snapshot_image_table, &image.contents.length);
 }
 
-static int save_device(struct snapshot *snapshot, const struct vm_device *device, struct vmm_error *error)
+static int save_device(struct snapshot *snapshot, uint32_t index, struct vmm_error *error)
 {
+	const struct vm_device *device = &snapshot->machine->vm->devices[index];
+	const struct device_place place = machine_device_place(snapshot->machine, index);
 	const struct device_kind *kind = device->kind;
 	size_t section = state_begin(&snapshot->writer, kind->name);
 	/* The guest believes that its completed writes are there, so they have to last as long as the snapshot. */
@@ -57,8 +59,9 @@ static int save_device(struct snapshot *snapshot, const struct vm_device *device
 	if (result < 0)
 		return error_set(error, -result, "cannot flush the %s \"%s\": %s", kind->name, device->id,
 				 error_text(-result));
-	if (kind == &drive_kind && ((const struct vmm_drive *)device->config)->ephemeral)
-		save_ephemeral(snapshot, device);
+	if (kind->image)
+		save_private_image(snapshot, device);
+	state_save(&snapshot->writer, "place", &snapshot_place_table, &place);
 	state_save(&snapshot->writer, "config", kind->config_table, device->config);
 	virtio_save(device->virtio, &snapshot->writer);
 	state_end(&snapshot->writer, section);
@@ -73,12 +76,13 @@ static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *er
 	int result = 0;
 
 	save_summary(snapshot, diff);
+	snapshot_pair_save(&snapshot->files, writer);
 	state_save(writer, "machine", &machine_config_table, &vm->machine_config);
 	state_save(writer, "boot", &boot_config_table, vm->boot);
 	if (vm->mmds)
 		state_save(writer, "mmds", &mmds_config_table, vm->mmds);
 	for (uint32_t i = 0; i < vm->device_count && !result; i++)
-		result = save_device(snapshot, &vm->devices[i], error);
+		result = save_device(snapshot, i, error);
 	serial_save(&machine->serial, writer);
 	state_save(writer, "i8042", &i8042_table, &machine->i8042);
 	state_save(writer, "cmos", &cmos_table, &machine->cmos);
@@ -89,14 +93,16 @@ static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *er
 
 static int open_files(struct snapshot *snapshot, const struct vmm_save_request *request, struct vmm_error *error)
 {
-	int result = file_draft_open(&snapshot->state, request->snapshot_path, error);
+	struct vmm *vm = snapshot->machine->vm;
+	struct snapshot_pair *files = &snapshot->files;
+	int result = vm_examine_output(vm, &files->state, request->snapshot_path, FILE_AS_STATE, error);
 
 	if (result < 0)
 		return error_blame(error, result, "snapshot_path");
-	result = file_draft_open(&snapshot->memory, request->mem_file_path, error);
-	if (!result && file_drafts_collide(&snapshot->state, &snapshot->memory))
-		result = error_set(error, EINVAL, "the state and the memory need different files");
-	return error_blame(error, result, "mem_file_path");
+	result = vm_examine_output(vm, &files->memory, request->mem_file_path, FILE_AS_MEMORY, error);
+	if (result < 0)
+		return error_blame(error, result, "mem_file_path");
+	return snapshot_pair_create(files, error);
 }
 
 static int write_memory(struct snapshot *snapshot, bool diff, struct vmm_error *error)
@@ -107,20 +113,32 @@ static int write_memory(struct snapshot *snapshot, bool diff, struct vmm_error *
 
 	if (result < 0)
 		return result;
-	result = snapshot_memory_write(&machine->memory, &snapshot->memory, machine->next_snapshot, since, error);
+	result = snapshot_memory_write(&machine->memory, &snapshot->files.memory, machine->next_snapshot, since, error);
 	if (!result)
-		result = file_draft_sync(&snapshot->memory, error);
+		result = file_draft_sync(&snapshot->files.memory, error);
 	return error_blame(error, result, "mem_file_path");
 }
 
 static int write_state(struct snapshot *snapshot, struct vmm_error *error)
 {
 	struct state_reader records = { snapshot->writer.bytes, snapshot->writer.length };
-	int result = snapshot_file_write(&snapshot->state, records, snapshot->images, snapshot->image_count, error);
+	int result =
+		snapshot_file_write(&snapshot->files.state, records, snapshot->images, snapshot->image_count, error);
 
 	if (!result)
-		result = file_draft_sync(&snapshot->state, error);
+		result = file_draft_sync(&snapshot->files.state, error);
 	return error_blame(error, result, "snapshot_path");
+}
+
+/* A file that is written in place comes last, when all else that could fail is done. */
+static int write_files(struct snapshot *snapshot, bool diff, struct vmm_error *error)
+{
+	bool state_first = !snapshot->files.state.in_place;
+	int result = state_first ? write_state(snapshot, error) : 0;
+
+	if (!result)
+		result = write_memory(snapshot, diff, error);
+	return result < 0 || state_first ? result : write_state(snapshot, error);
 }
 
 static int take(struct snapshot *snapshot, const struct vmm_save_request *request, struct vmm_error *error)
@@ -130,12 +148,8 @@ static int take(struct snapshot *snapshot, const struct vmm_save_request *reques
 	if (!result)
 		result = save_state(snapshot, request->diff, error);
 	if (!result)
-		result = write_memory(snapshot, request->diff, error);
-	if (!result)
-		result = write_state(snapshot, error);
-	if (!result)
-		result = file_draft_commit(&snapshot->memory, error);
-	return result < 0 ? result : file_draft_commit(&snapshot->state, error);
+		result = write_files(snapshot, request->diff, error);
+	return result < 0 ? result : snapshot_pair_commit(&snapshot->files, error);
 }
 
 /* Memory that cannot have changed keeps its id, so that a merged diff and a full snapshot of one moment are equal. */
@@ -150,7 +164,7 @@ static int choose_id(struct machine *machine, struct vmm_error *error)
 
 int vmm_snapshot_create(struct vmm *vm, const struct vmm_save_request *request, struct vmm_error *error)
 {
-	struct snapshot snapshot = { .machine = vm->machine, .state = FILE_DRAFT_NONE, .memory = FILE_DRAFT_NONE };
+	struct snapshot snapshot = { .machine = vm->machine, .files = SNAPSHOT_PAIR_NONE };
 	struct vmm_save_request checked;
 	int result = sized_copy(&checked, sizeof(checked), request, "vmm_save_request", error);
 
@@ -170,8 +184,7 @@ int vmm_snapshot_create(struct vmm *vm, const struct vmm_save_request *request, 
 		vm->machine->last_snapshot = vm->machine->next_snapshot;
 		pages_mark_clean(&vm->machine->memory);
 	}
-	file_draft_close(&snapshot.state);
-	file_draft_close(&snapshot.memory);
+	snapshot_pair_close(&snapshot.files);
 	free(snapshot.writer.bytes);
 	return result;
 }

@@ -2,9 +2,10 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <nmmintrin.h>
 #include <string.h>
-#include <unistd.h>
+
+#include "base/crc32c.h"
+#include "vm/device.h"
 
 #define MAGIC "vmmstate"
 #define MAX_RECORDS_BYTES (16 * MIB)
@@ -40,32 +41,31 @@ static const char *validate_summary(const void *object)
 
 const struct state_table snapshot_summary_table = { summary_fields, validate_summary };
 
+static const struct state_field place_fields[] = {
+	{ STATE_BYTES("address", struct device_place, address) },
+	{ STATE_BYTES("line", struct device_place, line) },
+	{ 0 },
+};
+const struct state_table snapshot_place_table = { place_fields, NULL };
+
 static const struct state_field image_fields[] = {
 	{ .name = "size", .type = STATE_TYPE_BYTES, .size = sizeof(uint64_t) },
 	{ 0 },
 };
 const struct state_table snapshot_image_table = { image_fields, NULL };
 
-/* CRC-32C. Every processor that can run KVM with nested paging has the instruction. */
-__attribute__((target("sse4.2"))) static uint32_t add_to_crc(uint32_t crc, const void *bytes, size_t length)
-{
-	for (size_t i = 0; i < length; i++)
-		crc = _mm_crc32_u8(crc, ((const uint8_t *)bytes)[i]);
-	return crc;
-}
-
 static uint32_t checksum(const struct header *header, struct state_reader records)
 {
 	size_t skipped = offsetof(struct header, records_length);
-	uint32_t crc = add_to_crc(UINT32_MAX, (const char *)header + skipped, sizeof(*header) - skipped);
+	uint32_t crc = crc32c(0, (const char *)header + skipped, sizeof(*header) - skipped);
 
-	return ~add_to_crc(crc, records.bytes, records.length);
+	return crc32c(crc, records.bytes, records.length);
 }
 
 static int write_parts(int fd, struct state_reader records, const struct file_range *images, size_t image_count)
 {
 	struct header header = { .version = VMM_SNAPSHOT_VERSION, .records_length = records.length };
-	int result = ftruncate(fd, 0) < 0 ? -error_number() : 0;
+	int result = file_resize(fd, 0);
 
 	memcpy(header.magic, MAGIC, sizeof(header.magic));
 	header.file_length = sizeof(header) + records.length;
@@ -116,7 +116,7 @@ static int check_header(const struct header *header, uint64_t size, struct vmm_e
 	return 0;
 }
 
-static int read_records(struct snapshot_file *file, struct vmm_error *error)
+int snapshot_file_read(struct snapshot_file *file, struct vmm_error *error)
 {
 	struct header header = { 0 };
 	uint64_t size, end;
@@ -140,7 +140,7 @@ static int read_records(struct snapshot_file *file, struct vmm_error *error)
 		return error_set(error, EBADMSG, "it is corrupt: its checksum is wrong");
 	end = sizeof(header) + header.records_length;
 	file->images = (struct file_range){ file->fd, end, size - end };
-	return 0;
+	return state_load(file->records, "snapshot", &snapshot_summary_table, &file->summary, error);
 }
 
 int snapshot_file_open(struct snapshot_file *file, const char *path, struct vmm_error *error)
@@ -151,13 +151,14 @@ int snapshot_file_open(struct snapshot_file *file, const char *path, struct vmm_
 	file->fd = fd_open_file(path, O_RDONLY, error);
 	if (file->fd < 0)
 		return file->fd;
-	return error_prefix(error, read_records(file, error), "cannot read \"%s\"", path);
+	return error_prefix(error, snapshot_file_read(file, error), "cannot read \"%s\"", path);
 }
 
 void snapshot_file_close(struct snapshot_file *file)
 {
 	fd_close(&file->fd);
 	free(file->buffer);
+	file->buffer = NULL;
 }
 
 bool snapshot_file_next_image(struct snapshot_file *file, uint64_t size, struct file_range *image)

@@ -9,94 +9,64 @@
 
 #include "base/sized.h"
 #include "boot/boot.h"
-#include "devices/block.h"
-#include "vm/attach_drive.h"
 #include "vm/machine.h"
-#include "vm/snapshot_file.h"
+#include "vm/snapshot_pair.h"
 #include "vm/working_set.h"
 
 struct restore {
 	struct vmm *vm;
 	struct vmm_load_request request;
 	struct snapshot_file file;
-	struct snapshot_summary summary;
+	int memory_fd; /* with the File backend, the one that goes with file */
 };
 
-static bool same_id(const char *a, const char *b)
+/* A record that we do not know may be a device, or state that the guest depends on. */
+static int check_records(struct state_reader records, struct vmm_error *error)
 {
-	return a && b && !strcmp(a, b);
+	static const char *const fixed[] = { "snapshot", "memory", "machine", "boot", "mmds",   "uart",
+					     "serial",   "i8042",  "cmos",    "vcpu", "chipset" };
+	static const char *const in_device[] = { "config", "place", "image", "transport", "state", NULL };
+	static const char *const in_vcpu[] = { "state", NULL };
+	const char *known[ARRAY_SIZE(fixed) + DEVICE_KIND_COUNT + 1] = { 0 };
+	int result = state_check_sections(records, "vcpu", in_vcpu, error);
+
+	memcpy((void *)known, (const void *)fixed, sizeof(fixed));
+	for (size_t i = 0; i < DEVICE_KIND_COUNT && !result; i++) {
+		known[ARRAY_SIZE(fixed) + i] = device_kinds[i]->name;
+		result = state_check_sections(records, device_kinds[i]->name, in_device, error);
+	}
+	return result < 0 ? result : state_check_names(records, known, error);
 }
 
-static int add_drive(struct restore *restore, struct vmm_drive *config, struct state_reader section,
-		     struct vmm_error *error)
+static int find_image(struct restore *restore, struct state_reader section, struct file_range *image,
+		      struct vmm_error *error)
 {
-	const struct vmm_drive_override *const *overrides = restore->request.drive_overrides;
-	bool saved = config->ephemeral;
-	struct file_range contents = { .fd = -1 };
 	uint64_t size;
-	int result = saved ? state_load(section, "image", &snapshot_image_table, &size, error) : 0;
+	int result;
 
-	if (!result && saved && !snapshot_file_next_image(&restore->file, size, &contents))
-		result = error_set(error, EBADMSG, "the state file lacks an ephemeral drive's contents");
-	config->fd = -1;
-	for (; !result && overrides && *overrides; overrides++) {
-		struct vmm_drive_override override;
-
-		result = sized_copy(&override, sizeof(override), *overrides, "vmm_drive_override", error);
-		if (result < 0 || !same_id(override.drive_id, config->drive_id))
-			continue;
-		if (override.path_on_host) {
-			config->path_on_host = override.path_on_host;
-			saved = false;
-		}
-		config->ephemeral |= override.ephemeral;
-		config->shared |= override.shared;
-		config->direct &= !override.ephemeral;
-	}
-	if (result < 0)
-		return result;
-	if (saved && !restore->vm->only_for_show)
-		return vm_drive_add_saved(restore->vm, config, contents, restore->request.snapshot_path, error);
-	return vm_device_add(restore->vm, &drive_kind, config, NULL, error);
-}
-
-static int override_net(const struct restore *restore, struct vmm_net *config, struct vmm_error *error)
-{
-	config->fd = -1;
-	for (const struct vmm_net *const *given = restore->request.network_overrides; given && *given; given++) {
-		struct vmm_net override;
-		int result = sized_copy(&override, sizeof(override), *given, "vmm_net", error);
-
-		if (result < 0)
-			return result;
-		if (!same_id(override.iface_id, config->iface_id))
-			continue;
-		config->backend = override.backend;
-		config->host_dev_name = override.host_dev_name;
-		config->fd = override.fd;
-		config->filter = override.filter;
-		config->receive_filter = override.receive_filter;
-		config->filter_context = override.filter_context;
-	}
-	return 0;
+	if (!state_find(section, "image", 0, &(struct state_reader){ 0 }))
+		return 0;
+	result = state_load(section, "image", &snapshot_image_table, &size, error);
+	if (!result && !snapshot_file_next_image(&restore->file, size, image))
+		return error_set(error, EBADMSG, "the state file lacks the contents of its image");
+	return result;
 }
 
 static int add_device(struct restore *restore, const struct device_kind *kind, struct state_reader section,
 		      struct vmm_error *error)
 {
 	AUTO_FREE void *config = calloc(1, kind->config_size);
+	struct saved_device saved = { &restore->request, config, .image.fd = -1 };
 	int result = config ? state_load(section, "config", kind->config_table, config, error) : error_no_memory(error);
 
+	if (!result)
+		result = find_image(restore, section, &saved.image, error);
 	if (result < 0)
 		return result;
 	memcpy(config, &kind->config_size, sizeof(kind->config_size));
-	if (kind == &drive_kind)
-		return add_drive(restore, config, section, error);
-	if (kind == &net_kind)
-		result = override_net(restore, config, error);
-	if (kind == &vsock_kind && restore->request.vsock_override)
-		((struct vmm_vsock *)config)->uds_path = restore->request.vsock_override;
-	return result < 0 ? result : vm_device_add(restore->vm, kind, config, NULL, error);
+	if (kind->restore)
+		return kind->restore(restore->vm, &saved, error);
+	return vm_device_add(restore->vm, kind, config, NULL, error);
 }
 
 static int add_devices(struct restore *restore, struct vmm_error *error)
@@ -118,22 +88,60 @@ static int add_devices(struct restore *restore, struct vmm_error *error)
 	return 0;
 }
 
-/* An override that names nothing is a mistake that could leave two clones on one disk or tap. */
+/* The record of the index-th device. */
+static struct state_reader device_section(const struct restore *restore, uint32_t index)
+{
+	const struct vm_device *devices = restore->vm->devices;
+	struct state_reader section = { 0 };
+	uint32_t nth = 0;
+
+	for (uint32_t i = 0; i < index; i++)
+		nth += devices[i].kind == devices[index].kind;
+	state_find(restore->file.records, devices[index].kind->name, nth, &section);
+	return section;
+}
+
+static int load_place(const struct restore *restore, uint32_t index, struct vmm_error *error)
+{
+	struct vm_device *devices = restore->vm->devices;
+	struct device_place *place = &devices[index].place;
+	int result = state_load(device_section(restore, index), "place", &snapshot_place_table, place, error);
+	const char *problem;
+
+	if (result < 0)
+		return result;
+	problem = machine_check_place(*place);
+	for (uint32_t i = 0; i < index; i++)
+		if (devices[i].place.address == place->address)
+			problem = "another device has its address";
+	return problem ? error_set(error, EBADMSG, "%s", problem) : 0;
+}
+
+/* Release 1 recorded no places. Any other snapshot has them all. */
+static int load_places(const struct restore *restore, struct vmm_error *error)
+{
+	const struct vmm *vm = restore->vm;
+	bool recorded = false;
+
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		recorded |= state_find(device_section(restore, i), "place", 0, &(struct state_reader){ 0 });
+	for (uint32_t i = 0; recorded && i < vm->device_count; i++) {
+		int result = load_place(restore, i, error);
+
+		if (result < 0)
+			return error_prefix(error, result, "the snapshot's %s", vm->devices[i].kind->name);
+	}
+	return 0;
+}
+
 static int check_overrides(const struct restore *restore, struct vmm_error *error)
 {
-	const struct vmm_load_request *request = &restore->request;
+	int result = 0;
 
-	for (const struct vmm_drive_override *const *drive = request->drive_overrides; drive && *drive; drive++)
-		if (!vm_device_find(restore->vm, &drive_kind, (*drive)->drive_id))
-			return error_field(error, "drive_overrides", ENOENT, "the snapshot has no drive \"%s\"",
-					   (*drive)->drive_id ? (*drive)->drive_id : "");
-	for (const struct vmm_net *const *net = request->network_overrides; net && *net; net++)
-		if (!vm_device_find(restore->vm, &net_kind, (*net)->iface_id))
-			return error_field(error, "network_overrides", ENOENT, "the snapshot has no interface \"%s\"",
-					   (*net)->iface_id ? (*net)->iface_id : "");
-	if (request->vsock_override && !vm_device_find(restore->vm, &vsock_kind, NULL))
-		return error_field(error, "vsock_override", ENOENT, "the snapshot has no vsock device");
-	return 0;
+	for (const struct device_kind *const *kind = device_kinds; *kind && !result; kind++)
+		if ((*kind)->check_overrides)
+			result = (*kind)->check_overrides(restore->vm, &restore->request, error);
+	return result;
 }
 
 static int set_machine(struct restore *restore, struct vmm_error *error)
@@ -180,13 +188,20 @@ static int set_mmds(struct restore *restore, struct vmm_error *error)
 	return result < 0 ? result : error_blame(error, vmm_set_mmds(restore->vm, &mmds, error), NULL);
 }
 
+static int open_files(struct restore *restore, struct vmm_error *error)
+{
+	const struct vmm_load_request *request = &restore->request;
+	const char *memory_path = request->backend_type == VMM_MEM_FILE ? request->backend_path : NULL;
+	int result =
+		snapshot_pair_open(&restore->file, request->snapshot_path, memory_path, &restore->memory_fd, error);
+
+	return error_blame(error, result, "snapshot_path");
+}
+
 static int configure(struct restore *restore, struct vmm_error *error)
 {
-	int result = snapshot_file_open(&restore->file, restore->request.snapshot_path, error);
+	int result = check_records(restore->file.records, error);
 
-	if (!result)
-		result = state_load(restore->file.records, "snapshot", &snapshot_summary_table, &restore->summary,
-				    error);
 	if (result < 0)
 		return error_blame(error, result, "snapshot_path");
 	result = set_machine(restore, error);
@@ -195,16 +210,22 @@ static int configure(struct restore *restore, struct vmm_error *error)
 	if (!result)
 		result = add_devices(restore, error);
 	if (!result)
+		result = load_places(restore, error);
+	if (!result)
 		result = set_mmds(restore, error);
 	return result < 0 ? result : check_overrides(restore, error);
 }
 
-static int map_file(struct machine *machine, const char *path, struct snapshot_mark *mark, struct vmm_error *error)
+/* fd is -1 if the file could not be opened before, and another try tells why. */
+static int map_file(struct machine *machine, int fd, const char *path, struct snapshot_mark *mark,
+		    struct vmm_error *error)
 {
-	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, error);
+	AUTO_CLOSE int reopened = fd < 0 ? fd_open_file(path, O_RDONLY, error) : -1;
 	uint64_t size = 0;
 	int result;
 
+	if (fd < 0)
+		fd = reopened;
 	if (fd < 0)
 		return fd;
 	if (fd_size(fd, &size) < 0 || size != machine->memory.ram_size)
@@ -235,12 +256,12 @@ static int load_memory(const struct restore *restore, struct machine *machine, s
 	if (!path)
 		return error_set(error, EINVAL, "the path of the memory is needed");
 	if (restore->request.backend_type == VMM_MEM_FILE)
-		result = map_file(machine, path, &mark, error);
+		result = map_file(machine, restore->memory_fd, path, &mark, error);
 	else
 		result = connect_handler(machine, path, &mark, error);
 	if (result < 0)
 		return result;
-	result = snapshot_mark_check(&mark, restore->summary.id, error);
+	result = snapshot_mark_check(&mark, restore->file.summary.id, error);
 	if (result < 0 && userfault_commit(&machine->userfault, error) < 0)
 		return -EPIPE;
 	if (!result && !snapshot_id_is_none(mark.since))
@@ -252,22 +273,19 @@ static int load_memory(const struct restore *restore, struct machine *machine, s
 static int load_devices(const struct restore *restore, struct machine *machine, struct vmm_error *error)
 {
 	struct state_reader records = restore->file.records;
-	const struct vmm *vm = restore->vm;
+	struct vmm *vm = restore->vm;
 	int result = serial_load(&machine->serial, records, error);
 
 	if (!result)
 		result = state_load(records, "i8042", &i8042_table, &machine->i8042, error);
 	if (!result && state_find(records, "cmos", 0, &(struct state_reader){ 0 })) /* release 1 had no clock */
 		result = state_load(records, "cmos", &cmos_table, &machine->cmos, error);
-	for (uint32_t i = 0, nth = 0; i < vm->device_count && !result; i++) {
-		const struct vm_device *device = &vm->devices[i];
-		struct state_reader section = { 0 };
+	for (uint32_t i = 0; i < vm->device_count && !result; i++) {
+		struct vm_device *device = &vm->devices[i];
 
-		nth = i && device->kind == device[-1].kind ? nth + 1 : 0;
-		state_find(records, device->kind->name, nth, &section);
-		result = virtio_load(device->virtio, section, error);
-		if (!result && device->kind == &drive_kind)
-			block_announce_size(device->virtio);
+		result = virtio_load(device->virtio, device_section(restore, i), error);
+		if (!result && device->kind->restored)
+			device->kind->restored(device);
 	}
 	return result;
 }
@@ -285,15 +303,15 @@ static int build(const struct restore *restore, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	machine = vm->machine;
-	machine->pic_only = restore->summary.pic_only;
-	machine->panic_flag = restore->summary.panic_flag;
-	machine->last_snapshot = restore->summary.id;
+	machine->pic_only = restore->file.summary.pic_only;
+	machine->panic_flag = restore->file.summary.panic_flag;
+	machine->last_snapshot = restore->file.summary.id;
 	loop_set_paused(&machine->loop, true);
 
 	result = load_memory(restore, machine, error);
 	if (!result && restore->request.working_set_path)
-		result = working_set_prefetch(&machine->memory, restore->summary.id, restore->request.working_set_path,
-					      error);
+		result = working_set_prefetch(&machine->memory, restore->file.summary.id,
+					      restore->request.working_set_path, error);
 	if (!result)
 		result = load_devices(restore, machine, error);
 	if (!result)
@@ -323,16 +341,21 @@ static int check_request(const struct vmm *vm, const struct vmm_load_request *re
 int vmm_snapshot_load(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
 {
 	const struct vmm_machine before = vm->machine_config;
-	struct restore restore = { .vm = vm };
+	struct restore restore = { .vm = vm, .memory_fd = -1 };
 	int result = sized_copy(&restore.request, sizeof(restore.request), request, "vmm_load_request", error);
 
 	if (!result)
 		result = check_request(vm, &restore.request, error);
 	if (result < 0)
 		return result;
-	result = configure(&restore, error);
+	vm->locks_can_wait = !restore.request.resume_vm && !restore.request.lock_now;
+	result = open_files(&restore, error);
+	if (!result)
+		result = configure(&restore, error);
 	if (!result)
 		result = build(&restore, error);
+	vm->locks_can_wait = false;
+	fd_close(&restore.memory_fd);
 	snapshot_file_close(&restore.file);
 	if (result < 0) {
 		machine_destroy(vm);
@@ -351,14 +374,16 @@ int vmm_snapshot_inspect(const char *snapshot_path, void (*visit)(void *context,
 			 void *context, struct vmm_error *error)
 {
 	struct restore restore = { .request.snapshot_path = snapshot_path };
-	const struct snapshot_summary *summary = &restore.summary;
+	const struct snapshot_summary *summary = &restore.file.summary;
 	char id[SNAPSHOT_ID_TEXT_BYTES];
 	int result = vmm_create(NULL, &restore.vm, error);
 
 	if (result < 0)
 		return result;
 	restore.vm->only_for_show = true;
-	result = configure(&restore, error);
+	result = snapshot_file_open(&restore.file, snapshot_path, error);
+	if (!result)
+		result = configure(&restore, error);
 	if (!result) {
 		for (size_t i = 0; i < sizeof(summary->id.bytes); i++)
 			snprintf(id + 2 * i, sizeof(id) - 2 * i, "%02x", summary->id.bytes[i]);

@@ -1,14 +1,12 @@
 #include "vm/snapshot_memory.h"
 
-#include <fcntl.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "boot/boot.h"
 #include "memory/pages.h"
+#include "vm/snapshot_diff.h"
 
 #define MARK_MAGIC "vmm-mem"
-#define MARK_OFFSET (BOOT_MARK_PAGE.value)
+#define UNFINISHED_MAGIC "vmm-new"
 
 bool snapshot_id_equal(struct snapshot_id a, struct snapshot_id b)
 {
@@ -20,45 +18,84 @@ bool snapshot_id_is_none(struct snapshot_id id)
 	return snapshot_id_equal(id, (struct snapshot_id){ 0 });
 }
 
-static bool is_mark(const struct snapshot_mark *mark)
+bool snapshot_mark_is_finished(const struct snapshot_mark *mark)
 {
 	return !memcmp(mark->magic, MARK_MAGIC, sizeof(mark->magic));
 }
 
+bool snapshot_mark_is_unfinished(const struct snapshot_mark *mark)
+{
+	return !memcmp(mark->magic, UNFINISHED_MAGIC, sizeof(mark->magic));
+}
+
+bool snapshot_mark_resumes(const struct snapshot_mark *mark, struct snapshot_id from, struct snapshot_id to)
+{
+	return snapshot_mark_is_unfinished(mark) && snapshot_id_equal(mark->since, from) &&
+	       snapshot_id_equal(mark->id, to);
+}
+
 int snapshot_mark_read(int fd, struct snapshot_mark *mark, struct vmm_error *error)
 {
-	int result = fd_read_at(fd, mark, sizeof(*mark), MARK_OFFSET);
+	int result = fd_read_at(fd, mark, sizeof(*mark), SNAPSHOT_MARK_OFFSET);
 
 	if (result < 0 && result != -ENODATA)
 		return error_set(error, -result, "cannot read the memory file: %s", error_text(-result));
-	if (result < 0 || !is_mark(mark))
+	if (result < 0 || !(snapshot_mark_is_finished(mark) || snapshot_mark_is_unfinished(mark)))
 		*mark = (struct snapshot_mark){ 0 };
 	return 0;
 }
 
 int snapshot_mark_check(const struct snapshot_mark *mark, struct snapshot_id id, struct vmm_error *error)
 {
-	if (!is_mark(mark))
+	if (snapshot_mark_is_unfinished(mark))
+		return error_set(
+			error, EBADMSG,
+			"the memory file is unfinished: it was being written in place when its writer stopped; "
+			"repeat that snapshot or merge");
+	if (!snapshot_mark_is_finished(mark))
 		return error_set(error, EBADMSG, "this is not the memory of a vmm snapshot: it lacks the mark");
 	if (!snapshot_id_equal(mark->id, id))
 		return error_set(
 			error, EBADMSG,
-			"the memory and the state file belong to different snapshots; the wrong pair was named, a "
-			"diff was not merged, or the writer crashed between the two");
+			"the memory and the state file belong to different snapshots; the wrong pair was named, "
+			"or a diff was not merged");
 	return 0;
 }
 
-static int write_mark(int fd, struct snapshot_id id, struct snapshot_id since)
+/* In place, the old state file has to stop matching before any page changes. */
+int snapshot_mark_begin(const struct file_draft *draft, const struct snapshot_mark *base, struct snapshot_id id)
+{
+	struct snapshot_mark mark = { .magic = UNFINISHED_MAGIC, .id = id };
+	int result;
+
+	if (!draft->in_place || snapshot_mark_is_unfinished(base))
+		return 0;
+	if (snapshot_id_is_none(base->since))
+		mark.since = base->id;
+	result = fd_write_at(draft->fd, &mark, sizeof(mark), SNAPSHOT_MARK_OFFSET);
+	return result < 0 ? result : file_sync_data(draft->fd);
+}
+
+int snapshot_mark_finish(const struct file_draft *draft, struct snapshot_id id, struct snapshot_id since,
+			 const uint64_t *zeroed, uint64_t size)
 {
 	const struct snapshot_mark mark = { MARK_MAGIC, id, since };
+	int result = snapshot_id_is_none(since) ? 0 : diff_write_list(draft->fd, size, zeroed, &mark);
 
-	return fd_write_at(fd, &mark, sizeof(mark), MARK_OFFSET);
+	if (!result && draft->in_place)
+		result = file_sync_data(draft->fd);
+	return result < 0 ? result : fd_write_at(draft->fd, &mark, sizeof(mark), SNAPSHOT_MARK_OFFSET);
 }
 
-static int resize(int fd, uint64_t size)
-{
-	return ftruncate(fd, (off_t)size) < 0 ? -error_number() : 0;
-}
+/* One memory file on its way to the disk. */
+struct dump {
+	const struct memory *memory;
+	struct file_draft *draft;
+	struct snapshot_id id;
+	struct snapshot_id since;  /* none if the file is to be whole */
+	struct snapshot_mark base; /* of the file that the pages are laid over, or zeros */
+	struct diff base_diff;     /* if that is a diff */
+};
 
 /* Makes the draft hold what its target does. */
 static int keep_contents(struct file_draft *draft, uint64_t size)
@@ -68,25 +105,27 @@ static int keep_contents(struct file_draft *draft, uint64_t size)
 
 static int clear_contents(struct file_draft *draft, uint64_t size)
 {
-	int result = draft->in_place ? resize(draft->fd, 0) : 0;
+	int result = draft->in_place ? file_resize(draft->fd, 0) : 0;
 
-	return result < 0 ? result : resize(draft->fd, size);
+	return result < 0 ? result : file_resize(draft->fd, size);
 }
 
-/* In place, the old state file has to stop matching before any page changes. */
-static int write_pages(const struct memory *memory, struct file_draft *draft, uint64_t *pages, enum pages_zeros zeros,
-		       struct snapshot_id id, struct snapshot_id since)
+static int write_pages(const struct dump *dump, uint64_t *pages, enum pages_zeros zeros, const uint64_t *zeroed)
 {
-	int result = write_mark(draft->fd, id, since);
+	int result = snapshot_mark_begin(dump->draft, &dump->base, dump->id);
 
-	if (!result && draft->in_place && fdatasync(draft->fd) < 0)
-		result = -error_number();
-	bitmap_clear(pages, MARK_OFFSET / PAGE_BYTES);
-	return result < 0 ? result : pages_write(memory, pages, zeros, draft->fd);
+	bitmap_clear(pages, SNAPSHOT_MARK_OFFSET / PAGE_BYTES);
+	if (!result)
+		result = pages_write(dump->memory, pages, zeros, dump->draft->fd);
+	if (result < 0)
+		return result;
+	return snapshot_mark_finish(dump->draft, dump->id, dump->since, zeroed, dump->memory->ram_size);
 }
 
-static int write_whole(const struct memory *memory, struct file_draft *draft, struct snapshot_id id)
+static int write_whole(const struct dump *dump)
 {
+	const struct memory *memory = dump->memory;
+	struct file_draft *draft = dump->draft;
 	AUTO_FREE uint64_t *pages = pages_used(memory);
 	/* Emptying the file that we run from would take our own memory away. Writing what we see in it does not. */
 	bool is_own = draft->in_place && memory->backing == MEMORY_FILE && file_same(memory->file, draft->fd);
@@ -94,125 +133,91 @@ static int write_whole(const struct memory *memory, struct file_draft *draft, st
 
 	if (!result && !is_own)
 		result = clear_contents(draft, memory->ram_size);
-	if (result < 0)
-		return result;
-	return write_pages(memory, draft, pages, is_own ? PAGES_PUNCH_ZEROS : PAGES_SKIP_ZEROS, id,
-			   (struct snapshot_id){ 0 });
+	return result < 0 ? result : write_pages(dump, pages, is_own ? PAGES_PUNCH_ZEROS : PAGES_SKIP_ZEROS, NULL);
 }
 
-/* base is the mark of the file to merge into, or zeros for a new diff. */
-static int write_diff(const struct memory *memory, struct file_draft *draft, struct snapshot_id id,
-		      struct snapshot_id since, const struct snapshot_mark *base)
+/* The zeros are written out as well, for tools that go by the holes, as Firecracker's rebase-snap does. */
+static int write_listed(const struct dump *dump, uint64_t *pages)
 {
-	AUTO_FREE uint64_t *pages = pages_changed(memory);
+	const struct memory *memory = dump->memory;
+	const struct diff *base = &dump->base_diff;
+	uint64_t size = memory->ram_size;
+	AUTO_FREE uint64_t *zeroed = pages_of_zeros(memory, pages);
+
+	if (!zeroed)
+		return -ENOMEM;
+	if (base->zeroed && !base->listed)
+		pages_add(zeroed, base->zeroed, size);
+	diff_widen(zeroed, size);
+	pages_add(pages, zeroed, size);
+	if (base->listed)
+		pages_add(zeroed, base->zeroed, size);
+	diff_leave_out_list(pages, size);
+	return write_pages(dump, pages, PAGES_WRITE_ZEROS, zeroed);
+}
+
+static int write_changes(const struct dump *dump)
+{
+	uint64_t size = dump->memory->ram_size;
+	AUTO_FREE uint64_t *pages = pages_changed(dump->memory);
 	int result;
 
 	if (!pages)
 		return -ENOMEM;
-	if (is_mark(base))
-		since = base->since;
-	result = is_mark(base) ? keep_contents(draft, memory->ram_size) : clear_contents(draft, memory->ram_size);
+	if (snapshot_id_is_none(dump->base.id))
+		result = clear_contents(dump->draft, size);
+	else
+		result = keep_contents(dump->draft, size);
 	if (result < 0)
 		return result;
-	return write_pages(memory, draft, pages, snapshot_id_is_none(since) ? PAGES_PUNCH_ZEROS : PAGES_WRITE_ZEROS, id,
-			   since);
+	if (snapshot_id_is_none(dump->since))
+		return write_pages(dump, pages, PAGES_PUNCH_ZEROS, NULL);
+	return write_listed(dump, pages);
 }
 
-int snapshot_memory_write(const struct memory *memory, struct file_draft *draft, struct snapshot_id id,
-			  struct snapshot_id since, struct vmm_error *error)
+/* A file with the new id is what an earlier attempt left, and taking the same pages again completes it. */
+static bool may_build_on_base(const struct dump *dump)
 {
-	struct snapshot_mark base = { 0 };
+	const struct snapshot_mark *base = &dump->base;
+
+	if (snapshot_mark_is_unfinished(base))
+		return snapshot_mark_resumes(base, dump->since, dump->id);
+	return snapshot_id_equal(base->id, dump->since) || snapshot_id_equal(base->id, dump->id);
+}
+
+/* Looks at what the target holds. If that is a snapshot, the new file builds on whatever it does. */
+static int find_base(struct dump *dump, struct vmm_error *error)
+{
+	const struct file_draft *draft = dump->draft;
 	uint64_t size = 0;
-	int result;
+	int result = draft->old_fd < 0 ? 0 : snapshot_mark_read(draft->old_fd, &dump->base, error);
 
-	if (snapshot_id_is_none(since))
-		return file_draft_check(draft, write_whole(memory, draft, id), error);
-	result = draft->old_fd < 0 ? 0 : snapshot_mark_read(draft->old_fd, &base, error);
-	if (result < 0)
+	if (result < 0 || snapshot_id_is_none(dump->base.id))
 		return result;
-
-	/* A file with this very id is what an earlier attempt left, and taking the same pages again completes it. */
-	fd_size(draft->old_fd, &size);
-	if (is_mark(&base) &&
-	    (size != memory->ram_size || !(snapshot_id_equal(base.id, since) || snapshot_id_equal(base.id, id))))
+	if (fd_size(draft->old_fd, &size) < 0 || size != dump->memory->ram_size || !may_build_on_base(dump))
 		return error_set(
 			error, EEXIST,
 			"a diff cannot be merged into \"%s\", which is not this VM's latest snapshot; name that "
 			"one, or a new file",
 			draft->target);
-	return file_draft_check(draft, write_diff(memory, draft, id, since, &base), error);
+	dump->since = snapshot_mark_is_finished(&dump->base) ? dump->base.since : (struct snapshot_id){ 0 };
+	if (snapshot_id_is_none(dump->since))
+		return 0;
+	result = diff_read(&dump->base_diff, draft->old_fd, draft->target, false, error);
+	return !result && dump->base_diff.doubtful ? diff_doubt(draft->target, error) : result;
 }
 
-struct layer {
-	int fd;
-	uint64_t size;
-	struct snapshot_mark mark;
-};
-
-static void layer_close(struct layer *layer)
+int snapshot_memory_write(const struct memory *memory, struct file_draft *draft, struct snapshot_id id,
+			  struct snapshot_id since, struct vmm_error *error)
 {
-	fd_close(&layer->fd);
-}
-
-static int layer_open(struct layer *layer, const char *path, struct vmm_error *error)
-{
+	struct dump dump = { .memory = memory, .draft = draft, .id = id, .since = since };
 	int result;
 
-	layer->fd = fd_open_file(path, O_RDONLY, error);
-	result = layer->fd < 0 ? layer->fd : snapshot_mark_read(layer->fd, &layer->mark, error);
-	if (result < 0)
-		return result;
-	if (!is_mark(&layer->mark) || fd_size(layer->fd, &layer->size) < 0)
-		return error_set(error, EBADMSG, "\"%s\" is not the memory file of a vmm snapshot", path);
-	return 0;
-}
-
-static int check_layers(const struct layer *base, const struct layer *diff, const char *diff_path,
-			struct vmm_error *error)
-{
-	if (base->size != diff->size)
-		return error_set(error, EINVAL, "the two files differ in size");
-	if (snapshot_id_is_none(diff->mark.since))
-		return error_set(error, EINVAL, "\"%s\" is a whole snapshot, not a diff", diff_path);
-	if (!snapshot_id_equal(diff->mark.since, base->mark.id))
-		return error_set(error, EINVAL,
-				 "\"%s\" does not follow that base; merge diffs in the order of their making",
-				 diff_path);
-	return 0;
-}
-
-static int merge(const struct layer *base, const struct layer *diff, struct file_draft *draft)
-{
-	int result = 0;
-
-	if (!file_same(draft->fd, base->fd)) {
-		result = resize(draft->fd, 0);
-		if (!result)
-			result = file_clone((struct file_range){ base->fd, 0, base->size }, draft->fd, 0);
-	}
+	if (snapshot_id_is_none(since))
+		return file_draft_check(draft, write_whole(&dump), error);
+	result = find_base(&dump, error);
 	if (!result)
-		result = file_overlay((struct file_range){ diff->fd, 0, diff->size }, draft->fd, 0);
-	return result < 0 ? result : write_mark(draft->fd, diff->mark.id, base->mark.since);
-}
-
-int vmm_snapshot_merge(const char *base_path, const char *diff_path, const char *output_path, struct vmm_error *error)
-{
-	__attribute__((cleanup(layer_close))) struct layer base = { .fd = -1 };
-	__attribute__((cleanup(layer_close))) struct layer diff = { .fd = -1 };
-	AUTO_DRAFT struct file_draft draft = FILE_DRAFT_NONE;
-	int result = layer_open(&base, base_path, error);
-
-	if (!result)
-		result = layer_open(&diff, diff_path, error);
-	if (!result)
-		result = check_layers(&base, &diff, diff_path, error);
-	if (!result)
-		result = file_draft_open(&draft, output_path, error);
-	if (!result && file_same(draft.fd, diff.fd))
-		result = error_set(error, EINVAL, "the diff cannot be overwritten in place");
-	if (!result)
-		result = file_draft_check(&draft, merge(&base, &diff, &draft), error);
-	if (!result)
-		result = file_draft_sync(&draft, error);
-	return result < 0 ? result : file_draft_commit(&draft, error);
+		result = file_draft_check(draft, write_changes(&dump), error);
+	diff_free(&dump.base_diff);
+	return result;
 }

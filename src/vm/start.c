@@ -92,8 +92,8 @@ static int compose_command_line(struct machine *machine, struct cmdline *line, s
 	if (!result)
 		result = add_root_arguments(vmm_get_config(vm), line, error);
 	for (uint32_t i = 0; i < vm->device_count && !result; i++)
-		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u", machine_device_address(i),
-				     machine_device_line(machine, i));
+		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u",
+				     machine_device_place(machine, i).address, machine_device_place(machine, i).line);
 	return result;
 }
 

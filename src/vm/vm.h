@@ -10,6 +10,7 @@ struct machine;
 struct image_lock {
 	int fd;
 	uint32_t holders; /* 0 for a free entry */
+	char *owed_path;  /* if another VM held the lock, and it has yet to be taken */
 };
 
 struct vmm {
@@ -29,6 +30,7 @@ struct vmm {
 	struct vm_device devices[VMM_MAX_DEVICES];
 	uint32_t device_count;
 	struct image_lock locks[VMM_MAX_DEVICES + 1];
+	bool locks_can_wait; /* during a restore that leaves the VM paused */
 
 	bool only_for_show;   /* a draft, or a snapshot's configuration: its settings are checked, and open nothing */
 	struct vmm *replaces; /* a draft's VM, with which it shares locks, taps and sockets */

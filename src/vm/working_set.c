@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "memory/pages.h"
+#include "vm/file_use.h"
 #include "vm/machine.h"
 
 /* The kernel reads no more than a device's read-ahead window for one call, and this is its default. */
@@ -60,7 +61,9 @@ int vmm_snapshot_record(struct vmm *vm, const char *working_set_path, struct vmm
 
 	if (vm->state == VMM_NOT_STARTED || vm->machine->memory.backing != MEMORY_FILE)
 		return error_set(error, EINVAL, "only a VM that was restored from a memory file has a working set");
-	result = file_draft_open(&draft, working_set_path, error);
+	result = vm_examine_output(vm, &draft, working_set_path, FILE_AS_WORKING_SET, error);
+	if (!result)
+		result = file_draft_create(&draft, error);
 	if (!result)
 		result = write_set(&vm->machine->memory, &draft, error);
 	if (!result)

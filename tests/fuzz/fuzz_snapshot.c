@@ -41,7 +41,7 @@ static void save(struct state_writer *writer, struct input *input, const char *n
 	state_save(writer, name, table, object);
 }
 
-static void save_device(struct state_writer *writer, struct input *input)
+static void save_device(struct state_writer *writer, struct input *input, bool placed)
 {
 	const struct {
 		const struct device_kind *kind;
@@ -59,14 +59,20 @@ static void save_device(struct state_writer *writer, struct input *input)
 	size_t section = state_begin(writer, kind->name);
 
 	save(writer, input, "config", kind->config_table, devices[choice].config);
-	if (kind == &drive_kind)
+	if (kind == &drive_kind && ((struct vmm_drive *)devices[choice].config)->ephemeral)
 		save(writer, input, "image", &snapshot_image_table, &(uint64_t){ 0 });
+	if (placed) {
+		struct device_place place = { 0xc0001000 + input_below(input, 64) * PAGE_BYTES, 5 };
+
+		save(writer, input, "place", &snapshot_place_table, &place);
+	}
 	state_end(writer, section);
 }
 
 static void save_vm(struct state_writer *writer, struct input *input)
 {
 	struct snapshot_summary summary = { .id.bytes = { 1 }, .written_by = "1.0.0", .cpu_vendor = "vendor" };
+	bool placed = input_one_in(input, 2);
 
 	save(writer, input, "snapshot", &snapshot_summary_table, &summary);
 	save(writer, input, "machine", &machine_config_table,
@@ -76,7 +82,7 @@ static void save_vm(struct state_writer *writer, struct input *input)
 		save(writer, input, "mmds", &mmds_config_table,
 		     &(struct vmm_mmds){ .network_interfaces = "a", .ipv4_address = "169.254.77.77", .version = 2 });
 	for (uint32_t count = input_below(input, VMM_MAX_DEVICES + 3); count; count--)
-		save_device(writer, input);
+		save_device(writer, input, placed);
 	FUZZ_CHECK(!writer->failed);
 }
 

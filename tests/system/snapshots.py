@@ -1,4 +1,4 @@
-"""Snapshot files as docs/snapshots.md describes them, and a page-fault handler."""
+"""Snapshot files as docs/snapshots.md describes them, a guest to fill them, and a page-fault handler."""
 
 import contextlib
 import errno
@@ -8,10 +8,48 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BUILD
+from harness import BUILD, TIMEOUT, VMM, Vmm, small_config
 
 HEADER = struct.Struct("<8sIIQQ")
 MARK_OFFSET = 0xA0000
+MIB = 1 << 20
+
+
+def obey(vm: Vmm, commands: str) -> None:
+    """See tests/guests/pages.c."""
+    for command in commands.split():
+        vm.send(command)
+        assert vm.expect("(OK|WRONG)\n")[1] == "OK", command
+
+
+def pages_config(track: bool = False, memory: int = 32, **more) -> dict:
+    return small_config("pages", "", memory=memory, machine={"track_dirty_pages": track}, **more)
+
+
+def load_request(state: Path, memory: Path, **more) -> dict:
+    return {"snapshot_path": state, "mem_file_path": memory, "resume_vm": True, **more}
+
+
+def create_request(state: Path, memory: Path, kind: str = "Full") -> dict:
+    return {"snapshot_path": state, "mem_file_path": memory, "snapshot_type": kind}
+
+
+def image(path: Path) -> Path:
+    path.write_bytes(bytes(4096))
+    os.truncate(path, 64 * MIB)
+    return path
+
+
+def refused_merge(*arguments: object) -> str:
+    command = [VMM, "snapshot", "merge", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=TIMEOUT)
+    assert done.returncode == 1, done
+    return done.stderr
+
+
+def mark_id(memory: Path) -> bytes:
+    with open(memory, "rb") as file:
+        return os.pread(file.fileno(), 16, MARK_OFFSET + 8)
 
 
 def _crc_table() -> list[int]:
@@ -53,6 +91,12 @@ class StateFile:
 
     def field(self, path: str) -> memoryview:
         return self.fields(path)[0]
+
+    def append(self, name: str, body: bytes) -> None:
+        """Adds a top-level record to a file that holds no images."""
+        self.bytes += bytes([len(name)]) + name.encode() + len(body).to_bytes(4, "little") + body
+        self.end = len(self.bytes)
+        struct.pack_into("<QQ", self.bytes, 16, self.end - HEADER.size, self.end)
 
     def save(self, path: Path) -> Path:
         self.bytes[12:16] = crc32c(self.bytes[16 : self.end]).to_bytes(4, "little")

@@ -32,6 +32,9 @@ SPARED = (
     + Counter(malloc=2, mmap=1, mprotect=1, clone3=1)  # of the thread that asks for CPUID
     + Counter(fcntl=2)  # only for speed
     + Counter(newfstatat=6, openat=2, pread64=2)  # second looks at a file
+    + Counter(newfstatat=34, pread64=2)  # whether a file is in use as something else
+    + Counter(openat=2, linkat=2, flock=2)  # a snapshot's files then have names from the start
+    + Counter(openat=3, readlink=2)  # a load's search for what a killed writer left
 )
 
 

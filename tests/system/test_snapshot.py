@@ -14,32 +14,22 @@ from pathlib import Path
 
 import pytest
 from harness import VMM, Api, Vmm, drive, make_tap, mounted, sh, small_config
-from snapshots import MARK_OFFSET, StateFile, assert_same_memory, data_bytes, fault_handler
+from snapshots import (
+    MARK_OFFSET,
+    MIB,
+    StateFile,
+    assert_same_memory,
+    data_bytes,
+    fault_handler,
+    image,
+    load_request,
+    obey,
+    pages_config,
+    refused_merge,
+)
 
 FIXTURE = Path(__file__).parent / "snapshot-v1"
-MIB = 1 << 20
 SET_BYTES = 64 * 4096
-
-
-def obey(vm: Vmm, commands: str) -> None:
-    """See tests/guests/pages.c."""
-    for command in commands.split():
-        vm.send(command)
-        assert vm.expect("(OK|WRONG)\n")[1] == "OK", command
-
-
-def pages_config(track: bool = False, memory: int = 32, **more) -> dict:
-    return small_config("pages", "", memory=memory, machine={"track_dirty_pages": track}, **more)
-
-
-def load_request(state: Path, memory: Path, **more) -> dict:
-    return {"snapshot_path": state, "mem_file_path": memory, "resume_vm": True, **more}
-
-
-def image(path: Path) -> Path:
-    path.write_bytes(bytes(4096))
-    os.truncate(path, 64 * MIB)
-    return path
 
 
 @pytest.fixture
@@ -88,8 +78,7 @@ def test_diffs_merge_into_the_full_dump(spawn, clone, tmp_path, track):
         assert (data_bytes(diff) < 2 * SET_BYTES) == track
     vm.api.snapshot(state, full)
 
-    skipped = subprocess.run([VMM, "snapshot", "merge", base, second], capture_output=True, text=True, check=False)
-    assert skipped.returncode == 1 and "does not follow" in skipped.stderr
+    assert "does not follow" in refused_merge(base, second)
     sh(VMM, "snapshot", "merge", base, first, second)
     assert_same_memory(base, full)
     obey(clone(state, base), "h1 e2 h3 h4")
@@ -198,6 +187,17 @@ def test_unsound_files_are_refused_and_the_process_goes_on(spawn, template, tmp_
     assert "NoSu" in forged("vcpu/state/cpuid", b"NoSu", 16)
     assert "lacks" in forged("vcpu/state/cpuid", b"\xff" * 8, 40 + 20)
     assert "different snapshots" in forged("snapshot/id", b"other")
+    for address in 0x1000, 0xC0001800, 0xFEC00000:
+        assert "no device can be at its address" in forged("drive/place/address", struct.pack("<Q", address))
+    for line in 4, 24:
+        assert "interrupt line" in forged("drive/place/line", bytes([line]))
+
+    later = StateFile(state)
+    later.append("gpu", b"")
+    assert 'the record "gpu" is unknown' in refusal(later.save(tmp_path / "s").read_bytes())
+    later = StateFile(state)
+    later.bytes = later.bytes.replace(b"\5place", b"\5plaza")
+    assert 'drive: the record "plaza" is unknown' in refusal(later.save(tmp_path / "s").read_bytes())
 
     (tmp_path / "short").write_bytes(bytes(MIB))
     assert "truncated" in refusal(memory_file=tmp_path / "short")
@@ -289,6 +289,52 @@ def test_clones_get_their_own_drives(spawn, clone, tmp_path):
     obey(private[1], "g1")
     assert (disk.read_bytes()[0], (tmp_path / "other").read_bytes()[0]) == (1, 3)
     assert sorted(os.listdir(tmp_path)) == ["disk", "m", "other", "s"]
+
+
+@pytest.mark.kvm
+def test_a_clone_that_is_loaded_paused_needs_its_lock_only_to_resume(spawn, clone, tmp_path):
+    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
+    source = spawn(pages_config(drives=[drive(disk)]))
+    obey(source, "p1")
+    source.api.snapshot(state, memory)
+    moved, heir = clone(state, memory, resume_vm=False), clone(state, memory, resume_vm=False)
+    for vm in moved, heir:
+        assert "is locked" in vm.api.refused("PATCH", "/vm", {"state": "Resumed"})
+        assert vm.api.get("/")["state"] == "Paused"
+
+    moved.api.patch("/drives/disk", {"drive_id": "disk", "path_on_host": shutil.copy(disk, tmp_path / "copy")})
+    moved.api.resume()
+    obey(moved, "g1 p2")
+    source.close()
+    heir.api.resume()
+    obey(heir, "g1")
+    assert "another VM" in spawn().api.refused("PUT", "/snapshot/load", load_request(state, memory))
+
+
+@pytest.mark.kvm
+def test_a_device_is_restored_where_the_snapshot_says(spawn, clone, tmp_path):
+    """The guest uses the disk at the first address. With the places swapped, that is the drive saved second."""
+    state, memory = tmp_path / "s", tmp_path / "m"
+    disks = [image(tmp_path / name) for name in "ab"]
+    with Vmm(pages_config(drives=[drive(disk, disk.name) for disk in disks])) as vm:
+        obey(vm, "p1")
+        vm.api.snapshot(state, memory)
+    file = StateFile(state)
+    assert [int.from_bytes(line, "little") for line in file.fields("drive/place/line")] == [5, 6]
+    for record in "drive/place", "drive/transport":
+        first, second = file.fields(record)
+        first[:], second[:] = bytes(second), bytes(first)
+
+    vm = clone(file.save(state), memory)
+    obey(vm, "g0 p2")
+    assert [disk.read_bytes()[0] for disk in disks] == [1, 2]
+    vm.api.snapshot(state, memory)
+    assert StateFile(state).fields("drive/place") == file.fields("drive/place")
+
+    first, second = file.fields("drive/place")
+    first[:] = second
+    vm.close()
+    assert "has its address" in spawn().api.refused("PUT", "/snapshot/load", load_request(file.save(state), memory))
 
 
 @pytest.mark.kvm

@@ -272,6 +272,9 @@ static bool run_round(scenario_t *scenario, long step)
 	building = false;
 	plan->countdown = 0;
 	vmm_destroy(vm);
+	/* The state file then waits under its temporary name, which the next snapshot clears. */
+	if (result < 0 && strstr(error.message, "has replaced the old one") && snapshot(NULL, NULL) < 0)
+		errx(EXIT_FAILURE, "no snapshot can follow a failed %s", plan->failed);
 
 	failed = plan->failed[0];
 	if (result < 0 && !(failed && error.message[0]))
