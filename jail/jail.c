@@ -161,11 +161,16 @@ static int execute(const struct start *start, struct vmm_error *error)
 		"--id",     jail->id, "--start-time-us", began, "--start-time-cpu-us", "0", "--parent-cpu-time-us",
 		parent_cpu,
 	};
-	char *environment[] = { NULL };
+	/* A subcommand such as `run` takes none of the monitor's flags, and keeps its files inside the jail. */
+	bool is_subcommand = *jail->arguments && **jail->arguments != '-';
+	char *environment[] = { is_subcommand ? "TMPDIR=/" : NULL, "XDG_RUNTIME_DIR=/run", NULL };
 	AUTO_FREE char **argv = NULL;
 	size_t count = 0;
 	void *end;
 
+	if (is_subcommand && start->startup_fd >= 0)
+		return error_set(error, EINVAL, "--daemonize cannot go with `%s`; `run` has --detach",
+				 *jail->arguments);
 	snprintf(startup_fd, sizeof(startup_fd), "%d", start->startup_fd);
 	snprintf(began, sizeof(began), "%" PRIu64, start->began_ns / NS_PER_US);
 	snprintf(parent_cpu, sizeof(parent_cpu), "%" PRIu64, start->parent_cpu_ns / NS_PER_US);
@@ -175,7 +180,7 @@ static int execute(const struct start *start, struct vmm_error *error)
 	if (!argv)
 		return error_no_memory(error);
 	end = mempcpy(argv, first, start->startup_fd < 0 ? sizeof(first[0]) : sizeof(first));
-	end = mempcpy(end, own, sizeof(own));
+	end = mempcpy(end, own, is_subcommand ? 0 : sizeof(own));
 	memcpy(end, jail->arguments, count * sizeof(*argv));
 	if (start->startup_fd >= 0 && fcntl(start->startup_fd, F_SETFD, 0) < 0)
 		return error_errno(error, "cannot hand a pipe to the VMM");

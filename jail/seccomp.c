@@ -60,7 +60,7 @@ int seccomp_thread_start(UNUSED void *context, enum vmm_thread thread)
 	case VMM_THREAD_WORKER:
 		return seccomp_confine(ROLE_WORKER, NULL);
 	case VMM_THREAD_SANDBOX:
-		break;
+		return seccomp_confine(ROLE_SANDBOX, NULL);
 	}
 	return -EINVAL;
 }

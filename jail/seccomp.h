@@ -14,8 +14,9 @@
 enum seccomp_role {
 	ROLE_STARTING, /* the main thread until the VM has started; the other threads inherit it and add their own */
 	ROLE_CONTROL,  /* the main thread from then on: it makes no more threads */
-	ROLE_RUN,   /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
-	ROLE_IMAGE, /* the process that converts a tarball into an image; needs no ROLE_STARTING */
+	ROLE_RUN, /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
+	ROLE_SANDBOX,         /* the threads that talk to a sandbox's agent; ROLE_RUN has their calls too */
+	ROLE_IMAGE,           /* the process that converts a tarball into an image; needs no ROLE_STARTING */
 	ROLE_IMAGE_DIRECTORY, /* the same for a directory */
 	ROLE_VCPU,
 	ROLE_IO,

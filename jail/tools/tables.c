@@ -226,13 +226,13 @@ static const struct rule main_thread[] = {
 
 static const struct rule run[] = {
 	ALLOW(setitimer, "a tick bounds a blocking write to the caller's streams"),
-	ALLOW(getdents64, "copying files in"),
-	ALLOW(readlinkat, "the same"),
-	ALLOW(mkdirat, "copying files out"),
-	ALLOW(symlinkat, "the same"),
-	ALLOW(renameat, "the same"),
-	ALLOW(unlinkat, "the same"),
-	ALLOW(utimensat, "the same"),
+	ALLOW(eventfd2, "starting a command or a copy"),
+	ALLOW(pipe2, "a detached command's output"),
+	ALLOW(socket, "another connection to a named VM", IS(0, AF_UNIX)),
+	ALLOW(connect, "the same"),
+	ALLOW(recvmsg, "the same"),
+	ALLOW(fcntl, "reading why it has failed", IS(1, F_OFD_GETLK)),
+	ALLOW(wait4, "the end of passt, and of the process that renames what was copied out"),
 	IOCTL(TIOCGWINSZ, "the terminal's size"),
 	ALLOW(rmdir, "the folder of a template that could not be made"),
 	ALLOW(dup2, "a detached VM lets go of the caller's streams"),
@@ -274,14 +274,58 @@ static const struct rule image_directory[] = {
 	END,
 };
 
-static const struct rule starting[] = {
+static const struct rule new_threads[] = {
 	ALLOW(clone, "threads, but no process and no namespace",
 	      MASKED(0, CLONE_THREAD | CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET, CLONE_THREAD)),
 	REFUSE(clone3, ENOSYS, "a filter cannot see its flags; the C library falls back on clone"),
 	ALLOW(rseq, "a new thread"),
 	ALLOW(set_robust_list, "the same"),
 	ALLOW(prctl, "a thread's name", IS(0, PR_SET_NAME)),
-	ALLOW(prctl, "the same", IS(0, PR_GET_NAME)),
+	END,
+};
+
+/* The thread that watches over a sandbox, and the threads that it starts for commands and copies. */
+static const struct rule sandbox[] = {
+	ALLOW(poll, "waiting for the agent"),
+	ALLOW(read, "a command's input, files, the console and eventfds"),
+	ALLOW(recvfrom, "the agent's messages, and the host's routes"),
+	ALLOW(sendto, "the same"),
+	ALLOW(socketpair, "a connection to the agent", IS(0, AF_UNIX)),
+	ALLOW(fcntl, "the same", IS(1, F_SETFL)),
+	ALLOW(close, "the end of a connection or a file"),
+	ALLOW(timer_create, "a tick bounds a blocking write to the caller's streams"),
+	ALLOW(timer_settime, "the same"),
+	ALLOW(timer_delete, "the same"),
+	ALLOW(rt_sigprocmask, "a new thread"),
+	ALLOW(getpid, "the same"),
+	ALLOW(gettid, "the same"),
+	ALLOW(sched_getaffinity, "malloc counts the processors"),
+	ALLOW(getrandom, "malloc's first use on a thread"),
+	ALLOW(restart_syscall, "going on after SIGSTOP and SIGCONT"),
+	ALLOW(openat, "copying files, within what Landlock allows"),
+	ALLOW(newfstatat, "the same"),
+	ALLOW(fstat, "the same"),
+	ALLOW(fcntl, "copying files in", IS(1, F_GETFL)),
+	ALLOW(fcntl, "the same", IS(1, F_SETFD)),
+	ALLOW(getdents64, "the same"),
+	ALLOW(readlinkat, "the same"),
+	ALLOW(pread64, "the same"),
+	ALLOW(lseek, "finding their holes"),
+	ALLOW(mkdirat, "copying files out"),
+	ALLOW(symlinkat, "the same"),
+	ALLOW(pwrite64, "the same"),
+	ALLOW(ftruncate, "the same"),
+	ALLOW(fchmod, "the same"),
+	ALLOW(fchmodat, "the same"),
+	ALLOW(utimensat, "the same"),
+	ALLOW(renameat, "the same"),
+	ALLOW(unlinkat, "the same"),
+	ALLOW(statx, "a mirror stops at mount points"),
+	END,
+};
+
+static const struct rule starting[] = {
+	ALLOW(prctl, "a thread's name", IS(0, PR_GET_NAME)),
 	ALLOW(prctl, "further filters", IS(0, PR_SET_NO_NEW_PRIVS)),
 	ALLOW(seccomp, "the same", IS(0, SECCOMP_SET_MODE_FILTER)),
 	ALLOW(landlock_create_ruleset, "giving up the filesystem"),
@@ -310,9 +354,10 @@ static const struct rule starting[] = {
 };
 
 const struct role roles[ROLE_COUNT] = {
-	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, starting, other_threads, vcpu, event_loop, io, worker, failed_abort } },
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, starting, other_threads, vcpu, event_loop, io, worker, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
-	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, run } },
+	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, new_threads, other_threads, sandbox, run } },
+	[ROLE_SANDBOX] = { "sandbox", { every_thread, heap, new_threads, other_threads, sandbox } },
 	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
 	[ROLE_IMAGE_DIRECTORY] = { "image-directory", { every_thread, heap, image, image_directory, dispensable, failed_abort } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
