@@ -30,13 +30,15 @@ static const struct option_row *next_row(const struct syntax *syntax, const stru
 static const struct option_row *find_name(const struct syntax *syntax, const char *name, size_t length)
 {
 	const struct option_row *abbreviated = NULL;
+	bool abbreviates = false; /* where any option does, so does --help */
 
 	for (const struct option_row *row = next_row(syntax, NULL); row; row = next_row(syntax, row)) {
+		abbreviates |= (row->flags & OPTION_ABBREVIATES) != 0;
 		if (!length || strncmp(row->name, name, length) != 0)
 			continue;
 		if (!row->name[length])
 			return row;
-		if (row->flags & OPTION_ABBREVIATES)
+		if ((row->flags & OPTION_ABBREVIATES) || (row == &help_row && abbreviates))
 			abbreviated = row;
 	}
 	return abbreviated;
@@ -191,6 +193,8 @@ int options_parse(const struct syntax *syntax, char **argv, void *target, struct
 	}
 	while (any_operands && arguments->after_dashes && *parser.next)
 		arguments->operands[arguments->operand_count++] = *parser.next++;
+	if (any_operands && !*parser.next)
+		arguments->operands[arguments->operand_count] = NULL;
 	arguments->rest = parser.next;
 	return result;
 }

@@ -64,7 +64,7 @@ struct syntax {
 };
 
 struct arguments {
-	char **operands; /* with ANY_OPERANDS, those after "--" too */
+	char **operands; /* with ANY_OPERANDS, those after "--" too, and then NULL */
 	size_t operand_count;
 	char **rest;       /* what follows the options; it ends with NULL */
 	uint64_t given;    /* a bit for each row */

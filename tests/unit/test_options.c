@@ -78,7 +78,7 @@ static void test_spellings(UNUSED void **state)
 	expect(plain, "-tn a", "a,0,T");
 	expect(plain, "-tnt", "t,0,T");
 	expect(plain, "--name a --name --tty", "--tty,0,");
-	expect(plain, "--js", ",0,J");
+	expect(plain, "--js --he", ",0,JH");
 	expect(plain, "-t -h --unknown", ",0,TH --unknown");
 }
 
