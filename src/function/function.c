@@ -9,7 +9,7 @@
 #define DEFAULT_AREA_BYTES (64 * KIB)
 
 struct vmm_function {
-	struct sandbox sandbox;
+	struct function_guest guest;
 	struct poller poller;
 	size_t max_input_size;
 	size_t max_output_size;
@@ -29,11 +29,11 @@ static int start(struct vmm_function *function, int fd, struct vmm_function_opti
 	function->max_output_size = options->max_output_size = or_default(options->max_output_size);
 	options->stack_size = or_default(options->stack_size);
 	function->polled = options->poll_us;
-	result = sandbox_create(&function->sandbox, fd, options, error);
+	result = guest_create(&function->guest, fd, options, error);
 	if (!result)
 		result = thread_catch_kicks(error);
 	if (!result && function->polled)
-		result = poller_start(&function->poller, &function->sandbox, options, error);
+		result = poller_start(&function->poller, &function->guest, options, error);
 	return error_prefix(error, result, "cannot load the function \"%s\"", options->path);
 }
 
@@ -68,19 +68,19 @@ void vmm_function_destroy(struct vmm_function *function)
 	if (!function)
 		return;
 	poller_stop(&function->poller);
-	sandbox_destroy(&function->sandbox);
+	guest_destroy(&function->guest);
 	free(function);
 }
 
 int vmm_function_reset(struct vmm_function *function, struct vmm_error *error)
 {
-	return function->polled ? poller_reset(&function->poller, error) : sandbox_reset(&function->sandbox, error);
+	return function->polled ? poller_reset(&function->poller, error) : guest_reset(&function->guest, error);
 }
 
 int vmm_function_call(struct vmm_function *function, const void *input, size_t input_size, void *output,
 		      size_t *output_size, uint32_t budget_us, struct vmm_error *error)
 {
-	struct sandbox *sandbox = &function->sandbox;
+	struct function_guest *guest = &function->guest;
 	uint64_t budget_ns = budget_us * NS_PER_US;
 	int result;
 
@@ -90,11 +90,11 @@ int vmm_function_call(struct vmm_function *function, const void *input, size_t i
 				 function->max_input_size);
 	if (!budget_us)
 		return error_set(error, EINVAL, "a call needs a budget of at least one microsecond");
-	result = sandbox->needs_reset ? vmm_function_reset(function, error) : 0;
+	result = guest->needs_reset ? vmm_function_reset(function, error) : 0;
 	if (result < 0)
 		return result;
-	sandbox_post(sandbox, input, input_size, output_size ? min_u64(*output_size, function->max_output_size) : 0);
+	guest_submit(guest, input, input_size, output_size ? min_u64(*output_size, function->max_output_size) : 0);
 	result = function->polled ? poller_finish(&function->poller, budget_ns, error)
-				  : sandbox_finish(sandbox, budget_ns, error);
-	return result ? result : sandbox_collect(sandbox, output, output_size, error);
+				  : guest_finish(guest, budget_ns, error);
+	return result ? result : guest_collect(guest, output, output_size, error);
 }

@@ -1,7 +1,7 @@
 /*
- * While the thread polls, a caller posts its call and spins until the guest has marked it as done. Every other case (a
- * sleeping thread, a long call, a fault, an overrun) takes one slow path: the caller interrupts the thread, orders it
- * to finish the call as a caller without a poller would, and sleeps. The guest has no say in how long it is left to
+ * While the thread polls, a caller submits its call and spins until the guest has marked it as done. Every other case
+ * (a sleeping thread, a long call, a fault, an overrun) takes one slow path: the caller interrupts the thread, orders
+ * it to finish the call as a caller without a poller would, and sleeps. The guest has no say in how long it is left to
  * run.
  */
 #include "function/poller.h"
@@ -21,7 +21,7 @@ static void poll_while_called(struct poller *poller)
 	uint64_t deadline_ns = clock_now() + poller->poll_ns;
 
 	poller->called = false;
-	while (poller->order == ORDER_POLL && sandbox_poll(poller->sandbox, deadline_ns)) {
+	while (poller->order == ORDER_POLL && guest_poll(poller->guest, deadline_ns)) {
 		if (clock_now() < deadline_ns)
 			continue;
 		if (!atomic_exchange(&poller->called, false))
@@ -34,11 +34,11 @@ static void poll_while_called(struct poller *poller)
 static void report(struct poller *poller, int result)
 {
 	poller->result = result;
-	poller->order = poller->sandbox->needs_reset ? ORDER_SLEEP : ORDER_POLL;
+	poller->order = poller->guest->needs_reset ? ORDER_SLEEP : ORDER_POLL;
 	futex_wake(&poller->order);
 }
 
-/* A polling guest has been at the call since it was posted. A long delay means that one of the two threads was
+/* A polling guest has been at the call since it was submitted. A long delay means that one of the two threads was
  * preempted, and that is not the function's time. */
 static uint64_t budget_left(const struct poller *poller)
 {
@@ -65,10 +65,10 @@ static void serve(struct thread *thread)
 			poll_while_called(poller);
 			break;
 		case ORDER_FINISH:
-			report(poller, sandbox_finish(poller->sandbox, budget_left(poller), poller->error));
+			report(poller, guest_finish(poller->guest, budget_left(poller), poller->error));
 			break;
 		case ORDER_RESET:
-			report(poller, sandbox_reset(poller->sandbox, poller->error));
+			report(poller, guest_reset(poller->guest, poller->error));
 			break;
 		case ORDER_QUIT:
 			return;
@@ -93,13 +93,13 @@ static int ask(struct poller *poller, enum order order, struct vmm_error *error)
 	return poller->result;
 }
 
-int poller_start(struct poller *poller, struct sandbox *sandbox, const struct vmm_function_options *options,
+int poller_start(struct poller *poller, struct function_guest *guest, const struct vmm_function_options *options,
 		 struct vmm_error *error)
 {
 	int result;
 
 	poller->thread = (struct thread){ .name = "vmm_function", .role = VMM_THREAD_VCPU, .run = serve };
-	poller->sandbox = sandbox;
+	poller->guest = guest;
 	poller->poll_ns = options->poll_us * NS_PER_US;
 	result = thread_spawn(&poller->thread, (struct thread_hook){ options->thread_start, options->context }, error);
 	return result ? result : thread_await(&poller->thread, error);
@@ -119,7 +119,7 @@ int poller_finish(struct poller *poller, uint64_t budget_ns, struct vmm_error *e
 
 	atomic_store_explicit(&poller->called, true, memory_order_relaxed);
 	for (; poller->order == ORDER_POLL && spun < min_u64(budget_ns, SPIN_NS); spun = clock_now() - start) {
-		if (!sandbox_is_pending(poller->sandbox))
+		if (!guest_is_pending(poller->guest))
 			return 0;
 		__builtin_ia32_pause();
 	}

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/thread.h"
-#include "function/sandbox.h"
+#include "function/guest.h"
 
 struct poller {
 	struct thread thread;
-	struct sandbox *sandbox;
+	struct function_guest *guest;
 	uint64_t poll_ns;
 	_Atomic uint32_t order;
 	_Atomic bool called; /* since the thread last looked */
@@ -19,12 +19,12 @@ struct poller {
 };
 
 /* Starts from a zeroed struct. After a failure too, call poller_stop. */
-int poller_start(struct poller *poller, struct sandbox *sandbox, const struct vmm_function_options *options,
+int poller_start(struct poller *poller, struct function_guest *guest, const struct vmm_function_options *options,
 		 struct vmm_error *error);
 
 /* Accepts a zeroed struct. */
 void poller_stop(struct poller *poller);
 
-/* As sandbox_finish and sandbox_reset, but on the poller's thread. */
+/* As guest_finish and guest_reset, but on the poller's thread. */
 int poller_finish(struct poller *poller, uint64_t budget_ns, struct vmm_error *error);
 int poller_reset(struct poller *poller, struct vmm_error *error);

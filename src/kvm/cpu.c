@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "kvm/cpu_template.h"
 #include "kvm/cpuid.h"
-#include "kvm/template.h"
 
 #define FEATURE_TSC_DEADLINE ((uint32_t)BIT(24))
 #define FEATURE_HYPERVISOR ((uint32_t)BIT(31))
@@ -41,7 +41,7 @@ static int find_static_template(enum vmm_cpu_template which, const struct vmm_cp
 	if (which == VMM_CPU_TEMPLATE_NONE)
 		return 0;
 	__cpuid(1, host.eax, host.ebx, host.ecx, host.edx);
-	return template_find(which, host.eax, modifiers, error);
+	return cpu_template_find(which, host.eax, modifiers, error);
 }
 
 /* The most that a guest can have on this host. */
@@ -105,7 +105,7 @@ int cpu_model_init(struct cpu_model *model, const struct kvm *kvm, const struct 
 		return 0;
 	result = check_capabilities(kvm, model->modifiers, error);
 	if (!result)
-		result = template_apply(model->modifiers, &model->cpuid, error);
+		result = cpu_template_apply(model->modifiers, &model->cpuid, error);
 	return error_prefix(error, result, "cannot apply the CPU template");
 }
 

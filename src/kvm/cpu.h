@@ -1,4 +1,4 @@
-/* The processor that the guest sees: CPUID with its topology, templates, and the state in which a vCPU starts. */
+/* The processor that the guest sees: CPUID with its topology, CPU templates, and the state in which a vCPU starts. */
 #pragma once
 
 #include "base/entry.h"

@@ -103,7 +103,7 @@ void kvm_close(struct kvm *kvm)
 {
 	fd_close(&kvm->vm);
 	fd_close(&kvm->system);
-	fd_close(&kvm->keeper);
+	fd_close(&kvm->teardown_ring);
 }
 
 int kvm_set_memory(const struct kvm *kvm, const struct memory *memory, bool log_dirty, struct vmm_error *error)
@@ -201,5 +201,5 @@ void kvm_defer_teardown(struct kvm *kvm)
 	AUTO_CLOSE int ring = io_uring_setup(1, &parameters);
 
 	if (ring >= 0 && !io_uring_register((uint32_t)ring, IORING_REGISTER_FILES, &kvm->vm, 1))
-		kvm->keeper = fd_take(&ring);
+		kvm->teardown_ring = fd_take(&ring);
 }

@@ -15,7 +15,7 @@ struct kvm {
 	int vm;
 	size_t run_size;
 	size_t posted_page; /* where a vCPU's mapping has the queue of posted.h, or 0 */
-	int keeper;         /* see kvm_defer_teardown */
+	int teardown_ring;  /* see kvm_defer_teardown */
 
 	const struct cpu_id *supported; /* if its owner has asked already; see survey.h */
 };
@@ -26,7 +26,7 @@ struct kvm_vcpu {
 	struct kvm_run *run;
 };
 
-#define KVM_CLOSED ((struct kvm){ .system = -1, .vm = -1, .keeper = -1 })
+#define KVM_CLOSED ((struct kvm){ .system = -1, .vm = -1, .teardown_ring = -1 })
 
 /* An ioctl that is tried again after a signal. Returns its result, or fails with a message that names the request. */
 #define kvm_ioctl(fd, request, argument, error) kvm_call(fd, request, (uintptr_t)(argument), #request, error)

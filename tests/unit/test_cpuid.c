@@ -1,5 +1,5 @@
+#include "kvm/cpu_template.h"
 #include "kvm/cpuid.h"
-#include "kvm/template.h"
 #include "tests/unit/support/expect.h"
 
 #define ALL UINT32_MAX
@@ -104,8 +104,8 @@ static void what_a_snapshot_cannot_hold_is_hidden(UNUSED void **state)
 
 static int apply(struct vmm_cpuid_modifier modifier)
 {
-	return template_apply(&(struct vmm_cpu){ .cpuid_modifiers = &modifier, .cpuid_modifier_count = 1 }, &cpuid,
-			      &error);
+	return cpu_template_apply(&(struct vmm_cpu){ .cpuid_modifiers = &modifier, .cpuid_modifier_count = 1 }, &cpuid,
+				  &error);
 }
 
 static void a_modifier_changes_only_its_bits_and_invents_no_feature(UNUSED void **state)
@@ -162,16 +162,17 @@ static void static_templates_suit_only_their_hosts(UNUSED void **state)
 
 	for (enum vmm_cpu_template which = VMM_CPU_TEMPLATE_C3; which <= VMM_CPU_TEMPLATE_T2A; which++) {
 		for (size_t i = 0; i < ARRAY_SIZE(hosts); i++)
-			assert_int_equal(template_find(which, hosts[i], &modifiers, NULL),
+			assert_int_equal(cpu_template_find(which, hosts[i], &modifiers, NULL),
 					 suits[which][i] == 'y' ? 0 : -ENOTSUP);
 		make_host("GenuineIntel");
-		assert_done(template_apply(modifiers, &cpuid, &error), error);
+		assert_done(cpu_template_apply(modifiers, &cpuid, &error), error);
 		assert_int_equal(GET(0x1, 0, EAX) & 0x0fff3fff, which == VMM_CPU_TEMPLATE_C3 ? 0x306e4 : 0x306f2);
 		assert_int_equal(GET(0x7, 0, EBX) >> 5 & 1, which != VMM_CPU_TEMPLATE_C3); /* AVX2 */
 		assert_false(GET(0x7, 0, EBX) & BIT(16));                                  /* AVX-512 */
 	}
-	assert_refused(template_find(VMM_CPU_TEMPLATE_T2A, 0x50654, &modifiers, &error), ENOTSUP, error, "AMD Milan");
-	assert_refused(template_find(99, 0x50654, &modifiers, &error), EINVAL, error, "99");
+	assert_refused(cpu_template_find(VMM_CPU_TEMPLATE_T2A, 0x50654, &modifiers, &error), ENOTSUP, error,
+		       "AMD Milan");
+	assert_refused(cpu_template_find(99, 0x50654, &modifiers, &error), EINVAL, error, "99");
 }
 
 int main(void)

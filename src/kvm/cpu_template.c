@@ -2,7 +2,7 @@
  * The static templates make several generations of server look like one kind of EC2 instance, bit for bit as
  * Firecracker's do. Each lists what it removes, so it keeps its promise only on the processors that it was made for.
  */
-#include "kvm/template.h"
+#include "kvm/cpu_template.h"
 
 #include "kvm/cpuid.h"
 
@@ -64,12 +64,12 @@ static const struct vmm_msr_modifier t2cl_msrs[] = { { MSR_ARCH_CAPABILITIES, 0x
 #define CPUID(list) .cpuid_modifiers = (list), .cpuid_modifier_count = ARRAY_SIZE(list)
 #define MSRS(list) .msr_modifiers = (list), .msr_modifier_count = ARRAY_SIZE(list)
 
-static const struct static_template {
+static const struct static_cpu_template {
 	const char *name;
 	const char *hosts;
 	uint32_t signatures[3];
 	struct vmm_cpu modifiers;
-} templates[] = {
+} cpu_templates[] = {
 	[VMM_CPU_TEMPLATE_C3] = { "C3",
 				  "Intel Skylake, Cascade Lake or Ice Lake",
 				  { SKYLAKE, CASCADE_LAKE, ICE_LAKE },
@@ -89,14 +89,14 @@ static const struct static_template {
 	[VMM_CPU_TEMPLATE_T2A] = { "T2A", "AMD Milan", { MILAN }, { CPUID(t2a_cpuid) } },
 };
 
-int template_find(enum vmm_cpu_template which, uint32_t signature, const struct vmm_cpu **modifiers,
-		  struct vmm_error *error)
+int cpu_template_find(enum vmm_cpu_template which, uint32_t signature, const struct vmm_cpu **modifiers,
+		      struct vmm_error *error)
 {
-	const struct static_template *found;
+	const struct static_cpu_template *found;
 
-	if (which == VMM_CPU_TEMPLATE_NONE || (size_t)which >= ARRAY_SIZE(templates))
+	if (which == VMM_CPU_TEMPLATE_NONE || (size_t)which >= ARRAY_SIZE(cpu_templates))
 		return error_field(error, "cpu_template", EINVAL, "there is no CPU template number %u", which);
-	found = &templates[which];
+	found = &cpu_templates[which];
 	for (size_t i = 0; i < ARRAY_SIZE(found->signatures) && found->signatures[i]; i++) {
 		if (found->signatures[i] == (signature & SIGNATURE_BITS)) {
 			*modifiers = &found->modifiers;
@@ -109,7 +109,7 @@ int template_find(enum vmm_cpu_template which, uint32_t signature, const struct 
 			   found->name, found->hosts, signature);
 }
 
-int template_apply(const struct vmm_cpu *modifiers, struct cpu_id *cpuid, struct vmm_error *error)
+int cpu_template_apply(const struct vmm_cpu *modifiers, struct cpu_id *cpuid, struct vmm_error *error)
 {
 	const struct cpu_id offered = *cpuid;
 
