@@ -38,6 +38,7 @@ paths:
   /vm:
     patch:
       summary: Pause or resume
+      description: A VM that was loaded paused cannot resume while another VM holds the lock on one of its images.
       x-phase: after
       requestBody:
         required: true
@@ -294,6 +295,7 @@ paths:
   /snapshot/create:
     put:
       summary: Save a paused VM
+      description: The paths hold the old snapshot or the new one at every moment. A path that is in use is refused.
       x-phase: after
       requestBody:
         required: true
