@@ -9,6 +9,13 @@ static const struct {
 } retired[] = {
 	{ "ht_enabled", "smt", "use smt" },
 	{ "allow_mmds_requests", "iface_id", "list the interface in network_interfaces of /mmds/config" },
+	{ "state", "iface_id", "leave it out: an interface that is set is attached" },
+	{ "state", "drive_id", "leave it out: a drive that is set is attached" },
+	{ "permissions", "drive_id", "use is_read_only" },
+	{ "direct_io", "drive_id", "use direct" },
+	{ "num_queues", "drive_id", "leave it out: a drive has one queue" },
+	{ "payload", "action_type", "change a drive with PATCH /drives/ID" },
+	{ "BlockDeviceRescan", "action_type", "change a drive with PATCH /drives/ID" },
 	{ "amount_mb", "amount_mib", "use amount_mib" },
 	{ "must_tell_host", "amount_mib", "leave it out" },
 	{ "log_fifo", "log_path", "use log_path" },

@@ -1,4 +1,4 @@
-/* Keys that Firecracker once had, which old clients and old guides still use. */
+/* Keys and values from other releases of Firecracker, which its clients and guides use. */
 #pragma once
 
 #include "api/schema.h"

@@ -26,35 +26,6 @@ static const struct field limiter_fields[] = {
 	{ 0 },
 };
 
-/* Words that other releases of Firecracker know. first_key tells which object they stand in. */
-static const struct {
-	char first_key[16];
-	char word[24];
-	char cure[56];
-} successors[] = {
-	{ "drive_id", "permissions", "give is_read_only" },
-	{ "drive_id", "state", "a drive that is set is attached, so leave it out" },
-	{ "drive_id", "direct_io", "give direct" },
-	{ "drive_id", "num_queues", "a drive has one queue, so leave it out" },
-	{ "iface_id", "allow_mmds_requests", "name the interface in PUT /mmds/config" },
-	{ "iface_id", "state", "an interface that is set is attached, so leave it out" },
-	{ "vcpu_count", "ht_enabled", "give smt" },
-	{ "log_path", "log_fifo", "give log_path" },
-	{ "log_path", "metrics_fifo", "give metrics_path in PUT /metrics" },
-	{ "log_path", "options", "give track_dirty_pages in PUT /machine-config" },
-	{ "metrics_path", "metrics_fifo", "give metrics_path" },
-	{ "action_type", "payload", "change a drive with PATCH /drives/ID" },
-	{ "action_type", "BlockDeviceRescan", "change a drive with PATCH /drives/ID" },
-};
-
-static const char *cure_for(const struct field *first, const char *word)
-{
-	for (size_t i = 0; i < ARRAY_SIZE(successors) && first->name; i++)
-		if (strcmp(successors[i].first_key, first->name) == 0 && strcmp(successors[i].word, word) == 0)
-			return successors[i].cure;
-	return NULL;
-}
-
 /* A message that grows too long loses its middle: its end holds the cause. */
 static void prepend(struct vmm_error *error, const char *key, const char *separator)
 {
@@ -130,7 +101,7 @@ static int decode_name(const struct field *field, const json_t *value, uint32_t 
 			return 0;
 		}
 	}
-	cure = cure_for(field, json_string_value(value));
+	cure = retired_advice(field, json_string_value(value));
 	if (cure)
 		return error_set(error, EINVAL, "\"%s\" is not supported; %s", json_string_value(value), cure);
 	result = error_set(error, EINVAL, "\"%.*s\" is not one of", MAX_KEY_SHOWN, json_string_value(value));
@@ -192,7 +163,7 @@ static int decode_value(const struct field *field, json_t *value, void *member, 
 
 static int refuse_key(const struct field *fields, const char *key, struct vmm_error *error)
 {
-	const char *cure = cure_for(fields, key);
+	const char *cure = retired_advice(fields, key);
 	int result;
 
 	if (cure)
@@ -207,17 +178,12 @@ static int refuse_key(const struct field *fields, const char *key, struct vmm_er
 static int check_key(const struct field *fields, const char *key, struct vmm_error *error)
 {
 	const struct field *field = fields;
-	const char *advice;
 	int result;
 
 	for (; field->name; field++)
 		if (strcmp(field->name, key) == 0)
 			return 0;
-	advice = retired_advice(fields, key);
-	if (advice)
-		result = error_set(error, EINVAL, "Firecracker no longer has this key; %s", advice);
-	else
-		result = refuse_key(fields, key, error);
+	result = refuse_key(fields, key, error);
 	if (!(field->flags & OTHERS_IGNORED))
 		return schema_within(key, result, error);
 	log_warn(&process_log, "ignoring \"%.*s\": %s", MAX_KEY_SHOWN, key, error->message);

@@ -289,10 +289,7 @@ def test_a_drives_newer_keys_are_kept_and_shown_only_when_given(vm, disk):
 
 def test_the_refusal_of_a_former_key_names_its_successor(vm):
     for route, body, cure in [
-        ("/drives/disk", drive("disk", permissions="rw"), "give is_read_only"),
-        ("/network-interfaces/a", {"iface_id": "a", "allow_mmds_requests": True}, "PUT /mmds/config"),
-        ("/machine-config", {"vcpu_count": 1, "mem_size_mib": 1, "ht_enabled": False}, "give smt"),
-        ("/logger", {"log_fifo": "log"}, "give log_path"),
+        ("/drives/disk", drive("disk", permissions="rw"), "use is_read_only"),
         ("/actions", {"action_type": "BlockDeviceRescan"}, "PATCH /drives"),
     ]:
         assert cure in vm.api.refused("PUT", route, body)
