@@ -24,6 +24,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
 #include "jail/pool.h"
@@ -78,7 +79,7 @@ static int choose_cgroup(struct start *start, struct vmm_error *error)
 		return 0;
 	result = cgroup_find(&start->cgroup, parent_path, jail->cgroup.version, error);
 	if (!result && !start->cgroup.count)
-		fprintf(stderr, "vmm: there is no cgroup \"%s\" to join, so the VM stays in this one\n", parent_path);
+		logger_report("there is no cgroup \"%s\" to join, so the VM stays in this one", parent_path);
 	return result;
 }
 

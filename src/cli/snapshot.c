@@ -1,6 +1,5 @@
 #include "cli/snapshot.h"
 
-#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,15 +8,35 @@
 #include "api/config.h"
 #include "api/document.h"
 #include "api/logger.h"
+#include "api/section.h"
 #include "cli/process.h"
 
-static const char usage[] = "Usage: vmm snapshot inspect [--json] STATE\n"
-			    "       vmm snapshot merge [--output FILE] [--trust-holes] BASE DIFF...\n"
-			    "\n"
-			    "inspect  checks a state file and shows the VM in it.\n"
-			    "merge    lays memory files over BASE, oldest first. The result replaces BASE,\n"
-			    "         or goes to FILE. Load it with the last DIFF's state file.\n"
-			    "         --trust-holes accepts a diff of release 1 whose holes look inexact.\n";
+struct settings {
+	const char *output;
+	bool json;
+	bool trust_holes;
+};
+
+static const struct option_row options[] = {
+	{ "json", "", "inspect: print JSON", OPTION_IN(settings, json), .flags = OPTION_ABBREVIATES },
+	{ "output", "FILE", "merge: put the result here, and leave BASE alone", OPTION_IN(settings, output),
+	  .letter = 'o', .flags = OPTION_ABBREVIATES },
+	{ "trust-holes", "", "merge: accept a diff of release 1 whose holes look inexact",
+	  OPTION_IN(settings, trust_holes) },
+	{ .name = "" },
+};
+
+const struct syntax snapshot_syntax = {
+	.command = "vmm snapshot",
+	.usage = "Usage: vmm snapshot inspect [--json] STATE\n"
+		 "       vmm snapshot merge [--output FILE] [--trust-holes] BASE DIFF...\n"
+		 "\n"
+		 "inspect  checks a state file and shows the VM in it.\n"
+		 "merge    lays memory files over BASE, oldest first. The result replaces BASE,\n"
+		 "         or goes to FILE. Load it with the last DIFF's state file.\n",
+	.rows = options,
+	.operands = ANY_OPERANDS,
+};
 
 /* A state file may be hostile, and this text goes to a terminal. */
 static void print_text(const char *before, const char *text)
@@ -27,35 +46,18 @@ static void print_text(const char *before, const char *text)
 		putchar((unsigned char)*c < ' ' || *c == 0x7f ? '?' : *c);
 }
 
-static void print_device(const char *kind, const char *id, const char *backend, const char *note)
-{
-	printf("\n%-12s", kind);
-	print_text("", id);
-	print_text(": ", backend);
-	fputs(note, stdout);
-}
-
 static void print_devices(const struct vmm_config *config)
 {
-	for (const struct vmm_drive *const *drive = config->drives; *drive; drive++)
-		print_device("drive", (*drive)->drive_id, (*drive)->path_on_host,
-			     (*drive)->ephemeral      ? " (ephemeral)"
-			     : (*drive)->is_read_only ? " (read-only)"
-						      : "");
-	for (const struct vmm_pmem *const *pmem = config->pmems; *pmem; pmem++)
-		print_device("pmem", (*pmem)->id, (*pmem)->path_on_host, (*pmem)->read_only ? " (read-only)" : "");
-	for (const struct vmm_net *const *net = config->nets; *net; net++)
-		print_device("network", (*net)->iface_id, (*net)->host_dev_name, "");
-	if (config->mmds)
-		print_device("metadata", config->mmds->network_interfaces, config->mmds->ipv4_address, "");
-	if (config->vsock) {
-		printf("\nvsock       CID %" PRIu64, config->vsock->guest_cid);
-		print_text(": ", config->vsock->uds_path);
+	for (size_t i = 0; i < SECTION_COUNT; i++) {
+		const struct section *section = sections[i];
+		struct summary summary;
+
+		for (size_t j = 0; section->summarize && section_item(section, config, j); j++) {
+			section->summarize(section_item(section, config, j), &summary);
+			printf("\n%-12s", summary.kind);
+			print_text("", summary.text);
+		}
 	}
-	if (config->balloon)
-		printf("\nballoon     %u MiB", config->balloon->amount_mib);
-	if (config->entropy)
-		printf("\nentropy     present");
 }
 
 static void print_readable(UNUSED void *context, const struct vmm_snapshot_info *info)
@@ -126,35 +128,29 @@ static int merge(char *const *files, const char *output, bool trust_holes)
 	return conclude(vmm_snapshot_merge_all(&request, &error), &error);
 }
 
-int snapshot_main(int argc, char **argv)
+int snapshot_main(UNUSED int argc, char **argv)
 {
-	static const struct option options[] = {
-		{ "json", no_argument, NULL, 'j' },
-		{ "output", required_argument, NULL, 'o' },
-		{ "trust-holes", no_argument, NULL, 't' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
-	};
+	struct settings settings = { 0 };
+	struct arguments arguments;
 	struct vmm_error error;
-	const char *output = NULL;
-	bool json = false, trust_holes = false;
-	int option;
+	int result = options_parse(&snapshot_syntax, argv, &settings, &arguments, &error);
+	char **words = arguments.operands;
+	size_t count = arguments.operand_count;
 
-	while ((option = getopt_long(argc, argv, "o:h", options, NULL)) == 'j' || option == 'o' || option == 't') {
-		if (option == 'j')
-			json = true;
-		else if (option == 't')
-			trust_holes = true;
-		else
-			output = optarg;
+	if (result < 0) {
+		logger_report("%s", error.message);
+		return STATUS_BAD_FLAG;
 	}
-	argc -= optind;
-	argv += optind;
-	if (option == -1 && argc == 2 && !output && !trust_holes && strcmp(argv[0], "inspect") == 0)
-		return conclude(vmm_snapshot_inspect(argv[1], json ? print_json : print_readable, NULL, &error),
-				&error);
-	if (option == -1 && argc >= 3 && !json && strcmp(argv[0], "merge") == 0)
-		return merge(argv + 1, output, trust_holes);
-	fputs(usage, option == 'h' ? stdout : stderr);
-	return option == 'h' ? STATUS_OK : STATUS_BAD_FLAG;
+	if (arguments.help) {
+		options_print_help(&snapshot_syntax);
+		return STATUS_OK;
+	}
+	if (count == 2 && !settings.output && !settings.trust_holes && strcmp(words[0], "inspect") == 0) {
+		result = vmm_snapshot_inspect(words[1], settings.json ? print_json : print_readable, NULL, &error);
+		return conclude(result, &error);
+	}
+	if (count >= 3 && !settings.json && strcmp(words[0], "merge") == 0)
+		return merge(words + 1, settings.output, settings.trust_holes);
+	logger_report("vmm snapshot takes `inspect [--json] STATE` or `merge [OPTIONS] BASE DIFF...`");
+	return STATUS_BAD_FLAG;
 }

@@ -28,7 +28,8 @@ def is_locked(path: Path) -> bool:
 
 def everything(vm) -> dict:
     config = vm.api.get("/vm/config")
-    held = [os.readlink(link) for link in Path(f"/proc/{vm.pid}/fd").iterdir()]
+    links = (os.readlink(link) for link in Path(f"/proc/{vm.pid}/fd").iterdir())
+    held = [target for target in links if "eventfd" not in target]  # the log keeps one from its first file on
     files = [path for path in vm.dir.iterdir() if path.name not in ("console", "stderr")]
     return {
         "config": config,
