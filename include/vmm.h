@@ -88,6 +88,9 @@ struct vmm_options {
 	/* Asked before the VM does this to a file that exists, on the thread that calls the library. Return what you
 	 * use the file for, such as "the log", to have the call refused with -EBUSY; or else NULL. */
 	const char *(*file_use)(void *context, uint64_t device, uint64_t inode, enum vmm_file_access access);
+	/* The vsock device's socket has just been made at this path. It runs on your thread, which takes no signal from
+	 * before the socket exists until this returns: note the path here if a signal handler is to remove it. */
+	void (*socket_made)(void *context, const char *path);
 };
 
 /* Makes a VM with one vCPU, 128 MiB and no devices. It needs no KVM until it starts. options may be NULL. */
@@ -183,14 +186,19 @@ struct vmm_rate_limiter {
 	struct vmm_token_bucket ops;
 };
 
-/* Without this call the console has no input and its output is dropped. A slow reader slows the guest down and
- * loses nothing. The descriptors' flags are never changed. */
+enum vmm_when_full {
+	VMM_SERIAL_WAIT, /* a slow reader or the rate limit slows the guest down, and nothing is lost */
+	VMM_SERIAL_DROP, /* 64 KiB are kept for a slow reader; the rest, and what is over the limit, is only counted */
+};
+
+/* Without this call the console has no input and its output is dropped. The descriptors' flags are never changed. */
 struct vmm_serial {
 	size_t size;
 	const char *serial_out_path; /* a file or FIFO, opened at the start, in place of output_fd */
 	int output_fd;               /* -1 for none */
 	int input_fd;                /* -1 for none; nobody else may read it, unless it is non-blocking */
 	struct vmm_token_bucket rate_limiter;
+	enum vmm_when_full when_full;
 };
 int vmm_set_serial(struct vmm *vm, const struct vmm_serial *serial, struct vmm_error *error);
 
