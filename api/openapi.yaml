@@ -176,6 +176,16 @@ paths:
       summary: Refused, since it needs PCI hot-plug
       x-phase: any
       responses: *unsupported
+  /shares/{id}:
+    parameters: [{name: id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}}]
+    put:
+      summary: Add or replace a shared directory or file
+      x-vmm: true
+      x-phase: before
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Share"}}}
+      responses: *done
   /vsock:
     put:
       summary: Add or replace the vsock device
@@ -538,6 +548,22 @@ components:
       additionalProperties: false
       required: [id]
       properties: {id: *id, rate_limiter: *limiter}
+    Share: &share
+      x-vmm: true
+      type: object
+      additionalProperties: false
+      required: [id, path_on_host]
+      properties:
+        id: {<<: *id, description: "The tag that the guest mounts, of at most 36 bytes."}
+        path_on_host: {type: string, description: A directory or a regular file.}
+        read_only: {<<: *flag, nullable: true}
+        uid: &owner
+          {type: integer, minimum: 0, maximum: 4294967294, nullable: true,
+           description: "Unless the VMM is root, the guest sees its user's files as this uid's and gid's."}
+        gid: *owner
+        cache_ms:
+          {type: integer, minimum: 0, maximum: 4294967295, nullable: true,
+           description: How long the guest may miss a change on the host. 0 means 900.}
     Vsock: &vsock
       type: object
       additionalProperties: false
@@ -644,6 +670,7 @@ components:
             additionalProperties: false
             required: [drive_id]
             properties: {drive_id: *id, path_on_host: *text, ephemeral: *ephemeral, shared: *shared}
+        share_overrides: {x-vmm: true, type: array, items: *share}
         network_overrides:
           type: array
           items:
@@ -679,6 +706,7 @@ components:
         drives: {type: array, items: *drive}
         network-interfaces: {type: array, items: *interface}
         pmem: {type: array, items: *pmem}
+        shares: {x-vmm: true, type: array, items: *share}
         vsock: {<<: *vsock, nullable: true}
         entropy: {<<: *entropy, nullable: true}
         balloon: {<<: *balloon, nullable: true}

@@ -67,6 +67,7 @@ struct section {
 	ROW(mmds_section)                                                                                              \
 	ROW(entropy_section)                                                                                           \
 	ROW(pmem_section)                                                                                              \
+	ROW(share_section)                                                                                             \
 	ROW(snapshot_section)
 
 #define DECLARE_SECTION(name) extern const struct section name;

@@ -1,5 +1,5 @@
 /* The snapshot routes. */
-#include "api/handlers.h"
+#include "api/section.h"
 #include "base/clock.h"
 
 #define HUGE_PAGES_AS_SAVED (VMM_HUGE_PAGES_2M + 1)
@@ -17,6 +17,7 @@ struct load_body {
 	json_t *mem_backend;
 	json_t *drive_overrides;
 	json_t *network_overrides;
+	json_t *share_overrides;
 	json_t *vsock_override;
 	uint32_t huge_pages;
 	bool enable_diff_snapshots;
@@ -29,6 +30,9 @@ struct load_body {
 struct overrides {
 	struct vmm_drive_override drives[VMM_MAX_DEVICES];
 	struct vmm_net nets[VMM_MAX_DEVICES];
+	struct vmm_share shares[VMM_MAX_DEVICES];
+	const struct vmm_share *share_list[VMM_MAX_DEVICES + 1];
+	size_t share_count;
 	const struct vmm_drive_override *drive_list[VMM_MAX_DEVICES + 1];
 	const struct vmm_net *net_list[VMM_MAX_DEVICES + 1];
 	size_t drive_count;
@@ -57,6 +61,7 @@ static const struct field load_fields[] = {
 	FIELD(load_body, huge_pages, .flags = NOT_NULL, .names = huge_page_names),
 	FIELD(load_body, drive_overrides),
 	FIELD(load_body, network_overrides, .flags = NOT_NULL),
+	FIELD(load_body, share_overrides),
 	FIELD(load_body, vsock_override),
 	FIELD(load_body, working_set_path),
 	{ 0 },
@@ -147,6 +152,18 @@ static int add_net(void *context, json_t *item, struct vmm_error *error)
 	return schema_decode(network_override_fields, item, net, error);
 }
 
+static int add_share(void *context, json_t *item, struct vmm_error *error)
+{
+	struct overrides *overrides = context;
+	struct vmm_share *share = &overrides->shares[overrides->share_count];
+
+	if (overrides->share_count == VMM_MAX_DEVICES)
+		return too_many(error);
+	share->size = sizeof(*share);
+	overrides->share_list[overrides->share_count++] = share;
+	return schema_decode(share_section.fields, item, share, error);
+}
+
 static int decode_backend(const struct load_body *body, struct vmm_load_request *request, struct vmm_error *error)
 {
 	if (!body->mem_backend == !body->mem_file_path)
@@ -165,12 +182,15 @@ static int decode_overrides(const struct load_body *body, struct overrides *over
 
 	if (!result)
 		result = schema_each("network_overrides", body->network_overrides, add_net, overrides, error);
+	if (!result)
+		result = schema_each("share_overrides", body->share_overrides, add_share, overrides, error);
 	if (!result && body->vsock_override)
 		result =
 			schema_within("vsock_override",
 				      schema_decode(vsock_override_fields, body->vsock_override, &vsock, error), error);
 	request->drive_overrides = overrides->drive_list;
 	request->network_overrides = overrides->net_list;
+	request->share_overrides = overrides->share_list;
 	request->vsock_override = vsock.uds_path;
 	return result;
 }

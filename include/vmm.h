@@ -50,6 +50,7 @@ enum vmm_thread {
 	VMM_THREAD_IO,      /* serves the virtio devices that never block */
 	VMM_THREAD_WORKER,  /* may block: serves one drive or pmem device, or watches a page-fault handler */
 	VMM_THREAD_SANDBOX, /* talks to a sandbox's agent, on further threads that it starts */
+	VMM_THREAD_SHARE,   /* opens and changes the files of one share; Landlock already keeps it to those */
 };
 
 struct vmm_log_entry {
@@ -170,6 +171,8 @@ struct vmm_boot {
 	const void *initrd_data; /* an initrd in memory, in place of initrd_path */
 	size_t initrd_size;
 	bool start_paused; /* vmm_start leaves the guest paused before its first instruction */
+	bool spare_places; /* announce all VMM_MAX_DEVICES places, the empty ones too, so that a restore can fill them
+			    */
 };
 int vmm_set_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *error);
 
@@ -306,6 +309,23 @@ struct vmm_pmem {
 };
 int vmm_set_pmem(struct vmm *vm, const struct vmm_pmem *pmem, struct vmm_error *error);
 
+/* A directory of the host, which the guest mounts with `mount -t virtiofs ID PATH`; or one regular file, which the
+ * guest finds there under this name. A VM's shares together use up to half of the descriptors that RLIMIT_NOFILE
+ * allows, so raise that limit in a program that runs several. */
+#define VMM_SHARE_FILE_NAME "file"
+struct vmm_share {
+	size_t size;
+	const char *id; /* at most 36 bytes */
+	const char *path_on_host;
+	/* Unless the VMM is root: the owner and the group that the guest sees on the VMM's user's files. */
+	uint32_t uid;
+	uint32_t gid;
+	uint32_t cache_ms; /* how long the guest may miss a change on the host; 0 means 900 */
+	bool read_only;
+};
+/* Opens the path now. Returns 0, -EINVAL if it is a special file or part of /proc, or the error of opening it. */
+int vmm_set_share(struct vmm *vm, const struct vmm_share *share, struct vmm_error *error);
+
 /* The metadata service. The library answers ARP and TCP for its address; you speak HTTP, through vmm_mmds_open. */
 struct vmm_mmds {
 	size_t size;
@@ -333,6 +353,7 @@ struct vmm_config {
 	const struct vmm_entropy *entropy;
 	const struct vmm_balloon *balloon;
 	const struct vmm_mmds *mmds;
+	const struct vmm_share *const *shares;
 };
 /* The result is the handle's, and holds until a call changes the VM. Its parts may be passed to that call. */
 const struct vmm_config *vmm_get_config(struct vmm *vm);
@@ -487,6 +508,13 @@ struct vmm_load_request {
 	bool clock_realtime; /* move the guest's clock on by the time since the snapshot */
 	bool resume_vm;      /* else the VM is left paused */
 	bool lock_now;       /* refuse a locked image now, as resume_vm does, and not only at vmm_resume */
+
+	/* Ends with NULL. Each names a share and replaces all of its settings. */
+	const struct vmm_share *const *share_overrides;
+	/* Each ends with NULL. Further devices, for a guest that booted with spare_places. It finds them when it probes
+	 * those places again. A share with an id that the snapshot has is an override. */
+	const struct vmm_drive *const *added_drives;
+	const struct vmm_share *const *added_shares;
 };
 /* In place of vmm_start, on a VM with no kernel, CPU template or devices set. Its serial port's settings apply. */
 int vmm_snapshot_load(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error);

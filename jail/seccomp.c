@@ -59,6 +59,8 @@ int seccomp_thread_start(UNUSED void *context, enum vmm_thread thread)
 		return seccomp_confine(ROLE_IO, NULL);
 	case VMM_THREAD_WORKER:
 		return seccomp_confine(ROLE_WORKER, NULL);
+	case VMM_THREAD_SHARE:
+		return seccomp_confine(ROLE_SHARE, NULL);
 	case VMM_THREAD_SANDBOX:
 		return seccomp_confine(ROLE_SANDBOX, NULL);
 	}

@@ -21,6 +21,7 @@ enum seccomp_role {
 	ROLE_VCPU,
 	ROLE_IO,
 	ROLE_WORKER,
+	ROLE_SHARE,
 	ROLE_METADATA, /* the metadata service's HTTP thread */
 	ROLE_COUNT,
 };

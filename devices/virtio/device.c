@@ -381,7 +381,24 @@ int virtio_sync(struct virtio_device *device)
 	return device->ops->sync ? device->ops->sync(device) : 0;
 }
 
-void virtio_save(struct virtio_device *device, struct state_writer *writer)
+static int save_by_hand(struct virtio_device *device, struct state_writer *writer, struct vmm_error *error)
+{
+	size_t section = state_begin(writer, "state");
+	int result = device->ops->save(device, writer, error);
+
+	state_end(writer, section);
+	return error_prefix(error, result, "%s", device->name);
+}
+
+static int load_by_hand(struct virtio_device *device, struct state_reader reader, struct vmm_error *error)
+{
+	struct state_reader section = { 0 };
+
+	state_find(reader, "state", 0, &section);
+	return device->ops->load(device, section, error);
+}
+
+int virtio_save(struct virtio_device *device, struct state_writer *writer, struct vmm_error *error)
 {
 	struct virtio_registers registers = device->registers;
 
@@ -391,6 +408,7 @@ void virtio_save(struct virtio_device *device, struct state_writer *writer)
 	state_save(writer, "transport", &register_table, &registers);
 	if (device->ops->state)
 		state_save(writer, "state", device->ops->state, device);
+	return device->ops->save ? save_by_hand(device, writer, error) : 0;
 }
 
 static bool has_state(const struct virtio_device *device, struct state_reader reader)
@@ -408,6 +426,8 @@ int virtio_load(struct virtio_device *device, struct state_reader reader, struct
 
 	if (!result && has_state(device, reader))
 		result = state_load(reader, "state", device->ops->state, device, error);
+	if (!result && device->ops->load)
+		result = load_by_hand(device, reader, error);
 	if (result < 0)
 		return error_prefix(error, result, "%s", device->name);
 

@@ -50,6 +50,10 @@ struct virtio_ops {
 	 * Returns 0 or a negative errno, and keeps a failure in the device's state until the guest has seen it. */
 	int (*sync)(struct virtio_device *device);
 
+	/* Optional. Control thread, while paused. In place of state, for what no table of fields can hold. */
+	int (*save)(struct virtio_device *device, struct state_writer *writer, struct vmm_error *error);
+	int (*load)(struct virtio_device *device, struct state_reader reader, struct vmm_error *error);
+
 	/* Frees the device, after virtio_destroy. The IO thread has ended. */
 	void (*destroy)(struct virtio_device *device);
 };
@@ -171,7 +175,7 @@ void virtio_resume(struct virtio_device *device);
 
 /* While paused. Sync first: see virtio_ops. */
 int virtio_sync(struct virtio_device *device);
-void virtio_save(struct virtio_device *device, struct state_writer *writer);
+int virtio_save(struct virtio_device *device, struct state_writer *writer, struct vmm_error *error);
 
 /* On a new device, before the IO thread starts. Activates it by the same checks as a driver would meet. */
 int virtio_load(struct virtio_device *device, struct state_reader reader, struct vmm_error *error);

@@ -23,7 +23,9 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include "jail/program.h"
 
@@ -134,6 +136,58 @@ static const struct rule worker[] = {
 	ALLOW(fdatasync, "disk flushes"),
 	ALLOW(fallocate, "discarding and zeroing"),
 	ALLOW(close, "giving up on a page-fault handler that dies during the restore"),
+	END,
+};
+
+/* What the control thread needs to look at a share's open files for a snapshot. */
+static const struct rule share_paths[] = {
+	ALLOW(openat2, "finding a directory beneath a share"),
+	END,
+};
+
+static const struct rule share[] = {
+	ALLOW(epoll_wait, "the share's event loop"),
+	ALLOW(timerfd_settime, "the same"),
+	ALLOW(openat, "a file in such a directory"),
+	ALLOW(close, "the end of a file"),
+	ALLOW(fcntl, "reaching a file that has lost its name", IS(1, F_DUPFD_CLOEXEC)),
+	ALLOW(statx, "attributes"),
+	ALLOW(fstatfs, "free space, and keeping out of /proc"),
+	ALLOW(getdents64, "directories"),
+	ALLOW(readlinkat, "links"),
+	ALLOW(lseek, "directories and holes"),
+	ALLOW(preadv, "data, straight into the guest's buffers"),
+	ALLOW(pwritev2, "and out of them"),
+	ALLOW(copy_file_range, "copies within the share"),
+	ALLOW(ftruncate, "sizes"),
+	ALLOW(fallocate, "space and holes"),
+	ALLOW(fsync, "flushes"),
+	ALLOW(fdatasync, "the same"),
+	ALLOW(syncfs, "the same"),
+	ALLOW(mkdirat, "names"),
+	ALLOW(symlinkat, "the same"),
+	ALLOW(linkat, "the same, never through a link", IS(4, 0)),
+	ALLOW(unlinkat, "the same"),
+	ALLOW(renameat, "the same"),
+	ALLOW(renameat2, "the same", LACKS(4, RENAME_WHITEOUT)),
+	ALLOW(mknodat, "files, FIFOs and sockets, but no device", MASKED(2, S_IFMT, S_IFREG)),
+	ALLOW(mknodat, "the same", MASKED(2, S_IFMT, S_IFIFO)),
+	ALLOW(mknodat, "the same", MASKED(2, S_IFMT, S_IFSOCK)),
+	ALLOW(fchownat, "owners"),
+	ALLOW(fchmodat2, "modes"),
+	ALLOW(fchmod, "modes, before Linux 6.6"),
+	ALLOW(fchmodat, "the same"),
+	ALLOW(utimensat, "times"),
+	ALLOW(fgetxattr, "extended attributes"),
+	ALLOW(fsetxattr, "the same"),
+	ALLOW(flistxattr, "the same"),
+	ALLOW(fremovexattr, "the same"),
+	ALLOW(sched_getaffinity, "malloc counts the processors before it makes many heaps"),
+	END,
+};
+
+static const struct rule share_refused[] = {
+	REFUSE(read, EPERM, "where there is no Landlock, malloc can open settings in /proc and /sys"),
 	END,
 };
 
@@ -332,6 +386,8 @@ static const struct rule starting[] = {
 	ALLOW(landlock_add_rule, "the same"),
 	ALLOW(landlock_restrict_self, "the same"),
 	ALLOW(sched_getaffinity, "counting the host's processors"),
+	ALLOW(geteuid, "whether a share can give files their real owners"),
+	ALLOW(prlimit64, "how many descriptors a share may use", IS(0, 0), IS(1, RLIMIT_NOFILE)),
 	ALLOW(eventfd2, "kicks, interrupts and wake-ups"),
 	ALLOW(timerfd_create, "their timers"),
 	ALLOW(timer_create, "the watch for a power-off"),
@@ -354,15 +410,16 @@ static const struct rule starting[] = {
 };
 
 const struct role roles[ROLE_COUNT] = {
-	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, starting, other_threads, vcpu, event_loop, io, worker, failed_abort } },
-	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread } },
-	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, new_threads, other_threads, sandbox, run } },
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, starting, other_threads, vcpu, event_loop, io, worker, share_paths, share, failed_abort } },
+	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread, share_paths } },
+	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, share_paths, new_threads, other_threads, sandbox, run } },
 	[ROLE_SANDBOX] = { "sandbox", { every_thread, heap, new_threads, other_threads, sandbox } },
 	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
 	[ROLE_IMAGE_DIRECTORY] = { "image-directory", { every_thread, heap, image, image_directory, dispensable, failed_abort } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
 	[ROLE_IO] = { "io", { every_thread, other_threads, event_loop, io, dispensable, failed_abort, no_heap } },
 	[ROLE_WORKER] = { "worker", { every_thread, other_threads, event_loop, worker, dispensable, failed_abort, no_heap } },
+	[ROLE_SHARE] = { "share", { every_thread, other_threads, heap, share_paths, share, share_refused, dispensable, failed_abort } },
 	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, metadata, dispensable, failed_abort } },
 };
 /* clang-format on */

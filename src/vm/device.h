@@ -87,6 +87,7 @@ struct vm_device {
 	void *config;
 	void *host;
 	bool is_open;
+	bool is_added;                /* by a restore, so the snapshot has no state for it */
 	struct device_place place;    /* from a snapshot; else zeros, and machine_device_place goes by its index */
 	struct virtio_device *virtio; /* from the start on */
 };
@@ -98,7 +99,8 @@ struct vm_device {
 	ROW(pmem_kind)                                                                                                 \
 	ROW(vsock_kind)                                                                                                \
 	ROW(entropy_kind)                                                                                              \
-	ROW(balloon_kind)
+	ROW(balloon_kind)                                                                                              \
+	ROW(share_kind)
 
 #define DECLARE_KIND(kind) extern const struct device_kind kind;
 DEVICE_KINDS(DECLARE_KIND)

@@ -30,14 +30,18 @@
 
 /* Virtio drivers share a line without trouble: each looks at its own device's status. Snapshots of release 1 record no
  * places, and so rely on these. */
+struct device_place machine_usual_place(uint32_t index, bool pic_only)
+{
+	uint32_t line = pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index;
+
+	return (struct device_place){ FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES, FIRST_DEVICE_LINE + line };
+}
+
 struct device_place machine_device_place(const struct machine *machine, uint32_t index)
 {
 	const struct device_place *recorded = &machine->vm->devices[index].place;
-	uint32_t line = machine->pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index;
 
-	if (recorded->address)
-		return *recorded;
-	return (struct device_place){ FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES, FIRST_DEVICE_LINE + line };
+	return recorded->address ? *recorded : machine_usual_place(index, machine->pic_only);
 }
 
 const char *machine_check_place(struct device_place place)

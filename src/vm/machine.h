@@ -80,6 +80,9 @@ struct thread_hook machine_hook(const struct machine *machine);
 /* Where the index-th device is. */
 struct device_place machine_device_place(const struct machine *machine, uint32_t index);
 
+/* Where a boot puts it. */
+struct device_place machine_usual_place(uint32_t index, bool pic_only);
+
 /* Returns NULL, or why no device can be there. */
 const char *machine_check_place(struct device_place place);
 

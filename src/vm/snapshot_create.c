@@ -63,9 +63,9 @@ static int save_device(struct snapshot *snapshot, uint32_t index, struct vmm_err
 		save_private_image(snapshot, device);
 	state_save(&snapshot->writer, "place", &snapshot_place_table, &place);
 	state_save(&snapshot->writer, "config", kind->config_table, device->config);
-	virtio_save(device->virtio, &snapshot->writer);
+	result = virtio_save(device->virtio, &snapshot->writer, error);
 	state_end(&snapshot->writer, section);
-	return 0;
+	return result;
 }
 
 static int save_state(struct snapshot *snapshot, bool diff, struct vmm_error *error)

@@ -9,6 +9,7 @@
 
 #include "base/sized.h"
 #include "boot/boot.h"
+#include "vm/added_devices.h"
 #include "vm/machine.h"
 #include "vm/snapshot_pair.h"
 #include "vm/working_set.h"
@@ -213,7 +214,11 @@ static int configure(struct restore *restore, struct vmm_error *error)
 		result = load_places(restore, error);
 	if (!result)
 		result = set_mmds(restore, error);
-	return result < 0 ? result : check_overrides(restore, error);
+	if (!result)
+		result = check_overrides(restore, error);
+	if (!result)
+		result = vm_add_to_restored(restore->vm, &restore->request, restore->file.summary.pic_only, error);
+	return result;
 }
 
 /* fd is -1 if the file could not be opened before, and another try tells why. */
@@ -283,6 +288,8 @@ static int load_devices(const struct restore *restore, struct machine *machine, 
 	for (uint32_t i = 0; i < vm->device_count && !result; i++) {
 		struct vm_device *device = &vm->devices[i];
 
+		if (device->is_added)
+			continue;
 		result = virtio_load(device->virtio, device_section(restore, i), error);
 		if (!result && device->kind->restored)
 			device->kind->restored(device);

@@ -91,9 +91,11 @@ static int compose_command_line(struct machine *machine, struct cmdline *line, s
 		result = cmdline_add(line, error, "pci=off");
 	if (!result)
 		result = add_root_arguments(vmm_get_config(vm), line, error);
-	for (uint32_t i = 0; i < vm->device_count && !result; i++)
-		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u",
-				     machine_device_place(machine, i).address, machine_device_place(machine, i).line);
+	for (uint32_t i = 0; i < (vm->boot->spare_places ? VMM_MAX_DEVICES : vm->device_count) && !result; i++) {
+		struct device_place place = machine_usual_place(i, machine->pic_only);
+
+		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u", place.address, place.line);
+	}
 	return result;
 }
 

@@ -29,3 +29,7 @@ def counters(vm: Vmm, metrics: Path, group: str) -> Counter:
     for line in metrics.read_text().splitlines():
         total.update(json.loads(line).get(group, {}))
     return total
+
+
+def share(path: Path, name: str = "a", **more) -> dict:
+    return {"id": name, "path_on_host": str(path), **more}

@@ -13,6 +13,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -51,8 +52,10 @@ static const struct call calls[] = {
 	{ SYS_creat, { 0 }, 0 },
 	{ SYS_open_by_handle_at, { -1 }, 0 },
 	/* For the metadata thread and a tarball's converter it always fails, as a test below shows. */
-	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_SANDBOX) | IMAGE | BIT(ROLE_METADATA) },
-	{ SYS_openat, { -1, 0, O_WRONLY }, MAIN | BIT(ROLE_SANDBOX) | BIT(ROLE_IMAGE) | BIT(ROLE_METADATA) },
+	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_SANDBOX) | IMAGE | BIT(ROLE_METADATA) | BIT(ROLE_SHARE) },
+	{ SYS_openat,
+	  { -1, 0, O_WRONLY },
+	  MAIN | BIT(ROLE_SANDBOX) | BIT(ROLE_IMAGE) | BIT(ROLE_METADATA) | BIT(ROLE_SHARE) },
 	{ SYS_unlink, { 0 }, MAIN },
 	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
 	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
@@ -68,6 +71,9 @@ static const struct call calls[] = {
 	  ALL & ~(BIT(ROLE_VCPU) | BIT(ROLE_WORKER)) },
 	{ SYS_ioctl, { -1, KVM_RUN }, MAIN | BIT(ROLE_VCPU) },
 	{ SYS_ioctl, { -1, KVM_SET_USER_MEMORY_REGION }, MAIN },
+	{ SYS_mknodat, { -1, 0, S_IFIFO }, BIT(ROLE_STARTING) | BIT(ROLE_SHARE) },
+	{ SYS_mknodat, { -1, 0, S_IFCHR }, 0 },
+	{ SYS_mknodat, { -1, 0, S_IFBLK }, 0 },
 	{ SYS_io_uring_setup, { 0 }, BIT(ROLE_STARTING) },
 	{ SYS_io_uring_register, { -1, IORING_REGISTER_BUFFERS }, BIT(ROLE_STARTING) },
 	{ SYS_io_uring_register, { -1, IORING_REGISTER_FILES_UPDATE }, MAIN },

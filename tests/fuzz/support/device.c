@@ -262,13 +262,13 @@ static bool pass_through_snapshot(struct session *session)
 	struct vmm_error error;
 	int result = driver_migrate(driver, create(session), &error);
 
-	FUZZ_CHECK(result == 0 || session->wild);
+	/* A share refuses a snapshot while a deleted file is open. */
+	FUZZ_CHECK(result == 0 || result == -EBUSY || session->wild);
 	if (result == 0 && damage) {
 		struct virtio_device *fresh = create(session);
 
 		session->wild = true;
-		virtio_save(driver->device, &writer);
-		FUZZ_CHECK(!writer.failed);
+		FUZZ_CHECK(virtio_save(driver->device, &writer, &error) == 0 && !writer.failed);
 		while (damage--) {
 			uint32_t place = input_below(input, (uint32_t)writer.length);
 

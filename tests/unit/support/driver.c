@@ -231,7 +231,7 @@ int driver_migrate(struct driver *driver, struct virtio_device *fresh, struct vm
 	int result;
 
 	driver_pause(driver);
-	virtio_save(driver->device, &writer);
+	result = virtio_save(driver->device, &writer, error);
 	require(!writer.failed, "out of memory");
 
 	/* A machine's loop dies with its devices; this one lives on, so it must forget the old device. */
@@ -240,7 +240,8 @@ int driver_migrate(struct driver *driver, struct virtio_device *fresh, struct vm
 		loop_disarm(&driver->loop, driver->loop.timers);
 	driver->device->ops->destroy(driver->device);
 	driver->device = fresh;
-	result = virtio_load(fresh, (struct state_reader){ writer.bytes, writer.length }, error);
+	if (!result)
+		result = virtio_load(fresh, (struct state_reader){ writer.bytes, writer.length }, error);
 	free(writer.bytes);
 	return result;
 }

@@ -1,0 +1,57 @@
+#include "vm/added_devices.h"
+
+#include "base/sized.h"
+#include "vm/machine.h"
+
+static int add(struct vmm *vm, const struct device_kind *kind, const void *config, const char *id, bool pic_only,
+	       struct vmm_error *error)
+{
+	struct vm_device *device;
+	int result;
+
+	/* A new device moves others in the list, and a snapshot of release 1 has only that to tell their places by. */
+	for (uint32_t i = 0; i < vm->device_count; i++)
+		if (!vm->devices[i].place.address)
+			vm->devices[i].place = machine_usual_place(i, pic_only);
+	result = vm_device_add(vm, kind, config, NULL, error);
+	if (result < 0)
+		return result;
+	device = vm_device_find(vm, kind, id);
+	device->place = machine_usual_place(vm->device_count - 1, pic_only);
+	device->is_added = true;
+	return 0;
+}
+
+static int add_drive(struct vmm *vm, const struct vmm_drive *given, bool pic_only, struct vmm_error *error)
+{
+	struct vmm_drive drive;
+	int result = sized_copy(&drive, sizeof(drive), given, "vmm_drive", error);
+
+	if (result < 0)
+		return result;
+	if (drive.is_root_device || vm_device_find(vm, &drive_kind, drive.drive_id))
+		return error_set(error, EINVAL, "an added drive needs an id of its own, and cannot be the root");
+	return add(vm, &drive_kind, &drive, drive.drive_id, pic_only, error);
+}
+
+static int add_share(struct vmm *vm, const struct vmm_share *given, bool pic_only, struct vmm_error *error)
+{
+	struct vmm_share share;
+	int result = sized_copy(&share, sizeof(share), given, "vmm_share", error);
+
+	/* One that the snapshot has was taken as an override. */
+	if (result < 0 || vm_device_find(vm, &share_kind, share.id))
+		return result;
+	return add(vm, &share_kind, &share, share.id, pic_only, error);
+}
+
+int vm_add_to_restored(struct vmm *vm, const struct vmm_load_request *request, bool pic_only, struct vmm_error *error)
+{
+	int result = 0;
+
+	for (const struct vmm_drive *const *drive = request->added_drives; drive && *drive && !result; drive++)
+		result = error_blame(error, add_drive(vm, *drive, pic_only, error), "added_drives");
+	for (const struct vmm_share *const *share = request->added_shares; share && *share && !result; share++)
+		result = error_blame(error, add_share(vm, *share, pic_only, error), "added_shares");
+	return result;
+}

@@ -1,0 +1,7 @@
+/* Devices that a restore adds to those of the snapshot. */
+#pragma once
+
+#include "vm/vm.h"
+
+/* Once vm has the snapshot's devices. The new ones take the first free places, drives before shares. */
+int vm_add_to_restored(struct vmm *vm, const struct vmm_load_request *request, bool pic_only, struct vmm_error *error);
