@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -57,6 +58,26 @@ static void lower_limit(int resource, uint64_t value)
 		setrlimit(resource, &(struct rlimit){ value, limit.rlim_max });
 }
 
+static bool write_setting(const char *path, const char *text)
+{
+	AUTO_CLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
+
+	return fd >= 0 && !fd_write_all(fd, text, strlen(text));
+}
+
+/* In a user namespace of its own, a process may read its user's files whatever their modes. */
+static int override_own_modes(const struct directory_source *source, struct vmm_error *error)
+{
+	char users[32], groups[32];
+
+	snprintf(users, sizeof(users), "%1$u %1$u 1", source->user);
+	snprintf(groups, sizeof(groups), "%1$u %1$u 1", source->group);
+	if (unshare(CLONE_NEWUSER) < 0 || !write_setting("/proc/self/setgroups", "deny") ||
+	    !write_setting("/proc/self/uid_map", users) || !write_setting("/proc/self/gid_map", groups))
+		return error_errno(error, "cannot make a user namespace");
+	return 0;
+}
+
 static int confine(const struct conversion *conversion, struct vmm_error *error)
 {
 	int result;
@@ -68,7 +89,8 @@ static int confine(const struct conversion *conversion, struct vmm_error *error)
 	json_object_seed(0);
 	if (!conversion->folder)
 		return seccomp_confine(ROLE_IMAGE, error);
-	result = landlock_confine_reader(conversion->source.fd, error);
+	result = conversion->source.only_own ? override_own_modes(&conversion->source, error) : 0;
+	result = result ?: landlock_confine_reader(conversion->source.fd, error);
 	return result < 0 && result != -ENOSYS ? result : seccomp_confine(ROLE_IMAGE_DIRECTORY, error);
 }
 
@@ -117,7 +139,8 @@ static int await_child(pid_t child, struct report *report, struct vmm_error *err
 		return error_set(error, EIO, "the converter ended with status %d", WEXITSTATUS(status));
 	if (!report->result)
 		return 0;
-	return error_set(error, EINVAL, "%.*s", (int)sizeof(report->error.message) - 1, report->error.message);
+	error_format(error, NULL, 0, "%.*s", (int)sizeof(report->error.message) - 1, report->error.message);
+	return report->result == -EACCES ? -EACCES : -EINVAL;
 }
 
 static int convert_in_child(struct conversion *conversion, bool with_progress, struct vmm_error *error)
@@ -141,6 +164,18 @@ static int convert_in_child(struct conversion *conversion, bool with_progress, s
 	fd_close(&alive[0]);
 	munmap(report, sizeof(*report));
 	return result;
+}
+
+/* Some roots hold files that not even their owner may read, such as Red Hat's /etc/shadow. A second try can read those,
+ * but cannot tell other users apart. If it fails too, the first failure is the one to report. */
+static int convert_with_retry(struct conversion *conversion, bool with_progress, struct vmm_error *error)
+{
+	int result = convert_in_child(conversion, with_progress, error);
+
+	if (result != -EACCES || !conversion->folder || ftruncate(conversion->output, 0) < 0)
+		return result;
+	conversion->source.only_own = true;
+	return convert_in_child(conversion, with_progress, NULL) < 0 ? result : 0;
 }
 
 static int open_source(const char *path)
@@ -182,10 +217,11 @@ int image_build(const struct image_build *build, const char *output, struct vmm_
 	result = open_output(&draft, output, source, error);
 	if (result < 0)
 		return result;
-	conversion.source = (struct directory_source){ source, geteuid(), getegid(), folder ? draft.old_fd : -1 };
+	conversion.source =
+		(struct directory_source){ source, geteuid(), getegid(), folder ? draft.old_fd : -1, false };
 	conversion.folder = folder;
 	conversion.output = draft.fd;
-	result = convert_in_child(&conversion, build->show_progress, error);
+	result = convert_with_retry(&conversion, build->show_progress, error);
 	if (result < 0)
 		return error_prefix(error, result, "\"%.100s\"", build->name ?: build->source);
 	return file_draft_sync(&draft, error) ?: file_draft_commit(&draft, error);

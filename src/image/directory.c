@@ -120,6 +120,9 @@ static int read_inode(struct reader *reader, int folder, const char *name, const
 	AUTO_CLOSE int fd = -1;
 	int result;
 
+	if (reader->source->only_own &&
+	    (status->st_uid != reader->source->user || status->st_gid != reader->source->group))
+		return error_set(error, EPERM, "it is somebody else's");
 	set_metadata(reader, &inode->metadata, status);
 	if (!S_ISREG(status->st_mode) && !S_ISDIR(status->st_mode))
 		return read_special(reader, folder, name, status, inode, error);

@@ -20,9 +20,9 @@ static int stamp_file(const char *path, struct cache_name *name, struct vmm_erro
 	if (fd < 0 || (fstatat(fd, "manifest.json", &status, 0) < 0 && fstatat(fd, "index.json", &status, 0) < 0 &&
 		       fstat(fd, &status) < 0))
 		return error_errno(error, "cannot open \"%s\"", path);
-	snprintf(name->stamp, sizeof(name->stamp), "%jx-%jx-%jx.%lx-%jx.%lx", (uintmax_t)status.st_ino,
-		 (uintmax_t)status.st_size, (uintmax_t)status.st_mtime, status.st_mtim.tv_nsec,
-		 (uintmax_t)status.st_ctime, status.st_ctim.tv_nsec);
+	snprintf(name->stamp, sizeof(name->stamp), "%jx-%jx.%lx-%jx.%lx", (uintmax_t)status.st_size,
+		 (uintmax_t)status.st_mtime, status.st_mtim.tv_nsec, (uintmax_t)status.st_ctime,
+		 status.st_ctim.tv_nsec);
 	return 0;
 }
 

@@ -82,6 +82,21 @@ def test_what_the_user_owns_becomes_roots(work):
     assert owners == {"mine": (0, 0), "theirs": (1234, 5678)}
 
 
+def test_the_users_own_files_are_read_whatever_their_modes(work):
+    user = {"user": 1234, "group": 1234}
+    os.chmod(work.folder, 0o777)
+    sh(
+        "sh",
+        "-c",
+        "mkdir -p root/etc && echo x >root/etc/shadow && chmod 0 root/etc/shadow root/etc",
+        **work.options() | user | {"env": None},
+    )
+    found = description(work.tree("root", **user))["etc/shadow"]
+    assert (found[:3], found[-1]) == (("----------", 0, 0), b"x\n")
+    (work / "root/foreign").write_text("")
+    assert '"etc": cannot open it: Permission denied' in work.refusal("root", **user)
+
+
 def test_an_image_inside_its_source_is_left_out(work):
     work.shell("mkdir root && echo old >root/root.img && touch root/file")
     work.output("build", "root", "root/root.img")
@@ -309,3 +324,4 @@ def test_the_converter_is_confined_and_ends_with_its_parent(work):
         build.kill()
         assert select.select([ended], [], [], TIMEOUT)[0]
         os.close(ended)
+    assert os.listdir(work.folder) == ["vmm"]
