@@ -75,7 +75,7 @@ static int announce(struct fs_request *request, int directory, int *fd, uint32_t
 		result = -EEXIST;
 	if (!result)
 		result = enter_new(request, &status, &node);
-	if (result < 0)
+	if (result)
 		return result;
 	set_up(request, node, directory, *fd, &status, mode);
 	entry = fs_entry(server, node->id, fs_describe(server, node, &status, directory, request->name));

@@ -49,12 +49,10 @@ static int resume_listing(struct fs_server *server, const struct fs_node *node, 
 
 static void keep_listing(struct fs_server *server, struct fs_listing listing)
 {
-	AUTO_CLOSE int oldest = -1;
-
 	pthread_mutex_lock(&server->lock);
 	for (size_t i = 0; i < FS_LISTINGS && server->listings[server->next_listing].fd >= 0; i++)
 		server->next_listing = (server->next_listing + 1) % FS_LISTINGS;
-	oldest = fd_take(&server->listings[server->next_listing].fd);
+	fd_close(&server->listings[server->next_listing].fd);
 	server->listings[server->next_listing] = listing;
 	server->next_listing = (server->next_listing + 1) % FS_LISTINGS;
 	pthread_mutex_unlock(&server->lock);

@@ -34,7 +34,7 @@ int fs_look_up(struct fs_server *server, struct fs_node *parent, int directory, 
 
 	if (!result)
 		result = fs_node_enter(server, parent, name, &status, &node);
-	if (result < 0)
+	if (result)
 		return result;
 	*entry = fs_entry(server, node->id, fs_describe(server, node, &status, directory, name));
 	fs_node_put(server, node);

@@ -19,7 +19,7 @@ static int look_up_file(struct fs_request *request)
 
 	if (!result)
 		result = fs_node_enter(server, server->root, VMM_SHARE_FILE_NAME, &status, &node);
-	if (result < 0)
+	if (result)
 		return result;
 	entry = fs_entry(server, node->id, fs_describe(server, node, &status, -1, NULL));
 	fs_node_put(server, node);
