@@ -12,11 +12,11 @@ set(VMM_MICROHTTPD_TARBALL "" CACHE FILEPATH "libmicrohttpd's source, if apt is 
 
 include(scripts/cmake/options.cmake)
 include(scripts/cmake/dependencies.cmake)
+include(src/agent/agent.cmake)
 include(scripts/cmake/library.cmake)
 if(NOT VMM_LIBRARY_ONLY)
 	include(scripts/cmake/executable.cmake)
 	include(jail/seccomp.cmake OPTIONAL)
-	include(src/agent/agent.cmake OPTIONAL)
 	include(src/image/image.cmake)
 endif()
 include(scripts/cmake/package.cmake OPTIONAL)

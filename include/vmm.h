@@ -603,4 +603,6 @@ int vmm_function_reset(struct vmm_function *function, struct vmm_error *error);
 }
 #endif
 
+#include "vmm_sandbox.h"
+
 #endif

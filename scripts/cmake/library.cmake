@@ -6,18 +6,19 @@ vmm_glob(base_sources src/base)
 add_library(vmm_base_objects OBJECT ${base_sources})
 target_link_libraries(vmm_base_objects PRIVATE vmm_options)
 
-vmm_glob(machine_sources src/memory src/io src/bus src/state src/kvm src/vm src/function boot devices)
-add_library(vmm_machine_objects OBJECT ${machine_sources})
+vmm_glob(machine_sources src/memory src/io src/bus src/state src/kvm src/vm src/function boot devices src/sandbox)
+add_library(vmm_machine_objects OBJECT ${machine_sources} ${agent_protocol_sources})
 target_link_libraries(vmm_machine_objects PRIVATE vmm_options vmm_dep::uring)
 
-set(core_objects $<TARGET_OBJECTS:vmm_base_objects> $<TARGET_OBJECTS:vmm_machine_objects>)
+set(core_objects $<TARGET_OBJECTS:vmm_base_objects> $<TARGET_OBJECTS:vmm_machine_objects> ${agent_object})
 add_library(vmm_core STATIC EXCLUDE_FROM_ALL ${core_objects})
+add_dependencies(vmm_core vmm_agent_object)
 target_link_libraries(vmm_core PUBLIC vmm_options vmm_dep::uring)
 
 add_custom_command(OUTPUT libvmm.o
 	COMMAND ${CMAKE_LINKER} -r -o libvmm.o ${core_objects}
 	COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=vmm_* libvmm.o
-	DEPENDS vmm_base_objects vmm_machine_objects ${core_objects}
+	DEPENDS vmm_agent_object vmm_base_objects vmm_machine_objects ${core_objects}
 	COMMAND_EXPAND_LISTS VERBATIM)
 add_library(vmm_library STATIC ${PROJECT_BINARY_DIR}/libvmm.o)
 add_library(vmm::vmm ALIAS vmm_library)

@@ -11,12 +11,12 @@ _vmm_candidates() {
 	fi
 	case ${subcommand[*]},$previous in
 	,-*) ;;
-	,*) echo run template exec ps stop image jail snapshot doctor ;;
+	,*) echo run template exec cp ps logs wait stop image jail snapshot doctor ;;
 	*,--net) echo none user tap: ;;
 	*,--root-device) echo auto pmem block ;;
 	image,image) echo build pull list remove ;;
 	snapshot,snapshot) echo inspect merge ;;
-	exec,exec | stop,*) "$vmm" ps --quiet 2>/dev/null ;;
+	exec,exec | stop,* | logs,* | wait,*) "$vmm" ps --quiet 2>/dev/null ;;
 	esac
 }
 

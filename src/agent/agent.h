@@ -1,21 +1,22 @@
-/* The guest's side of `vmm run`. init.c is process 1; each session is a child of it. */
+/* The guest's side of a sandbox. init.c is process 1. Each connection is served by a session, which is a child of it.
+ */
 #pragma once
 
 #include <limits.h>
 #include <sys/ioctl.h>
 
 #include "agent/protocol.h"
+#include "base/place.h"
 
 /* root.c: lays the scratch disk over the image, moves into the result and mounts what a userland expects. */
 int root_assemble(const char *image, const char *type, struct vmm_error *error);
 
-/* machine.c: gives a new VM or clone its randomness, time, name and network. */
-int machine_prepare(const struct agent_machine *machine, struct vmm_error *error);
+/* identity.c: gives a new VM or clone its randomness, time, name and network. */
+int identity_set(const struct agent_machine *machine, struct vmm_error *error);
 
 /* user.c */
 struct user {
-	uid_t uid;
-	gid_t gid;
+	struct owner id;
 	size_t group_count;
 	gid_t groups[64];
 };
@@ -23,29 +24,80 @@ struct user {
 /* Looks up USER[:GROUP] in the image, and sets HOME, USER and LOGNAME where they are not set. */
 int user_find(const char *text, struct user *user, struct vmm_error *error);
 
-/* command.c */
-struct command {
-	char **argv;
-	struct user user;
-	enum start_mode mode;
-	struct winsize size;
-};
+/* settings.c */
 
-/* Runs the command up to and including its EXIT. On failure *status says what to end with. */
-int command_run(const struct command *command, struct channel *channel, uint16_t *status, struct vmm_error *error);
-
-/* Reads and drops what the command's children still write, so that a daemon outlives its session. */
-void command_linger(void);
-
-/* session.c */
-
-/* What the session that prepared the machine chose, in memory that all sessions share. Later ones start from it. */
-struct defaults {
+/* In memory that all sessions share. The defaults are what the image and the prepare request chose. */
+struct shared {
+	_Atomic bool is_stopping;
 	char user[256];
 	char workdir[PATH_MAX];
 	size_t environment_size;
 	char environment[2 * MIB]; /* one string after another */
 };
 
-/* Serves one connection. boot_error, unless it is NULL, is all that the host is told. */
-void session_serve(int fd, struct defaults *defaults, const struct vmm_error *boot_error);
+struct words {
+	char **items; /* ends with NULL, unless it is NULL */
+	size_t count;
+};
+
+/* Those of the request at hand. They start zeroed. */
+struct settings {
+	char *user_name;
+	char *workdir;
+	struct words environment, arguments, patterns;
+	bool mirror;
+	bool become_defaults;
+	bool are_applied;
+	struct user user; /* once they are applied */
+};
+
+/* Adds NAME=VALUE to the default environment. */
+int settings_add_default(struct shared *shared, const char *variable, struct vmm_error *error);
+
+/* Returns 1 if the frame is no setting. */
+int settings_take(struct settings *settings, const struct frame *frame, struct vmm_error *error);
+
+/* Sets the environment, finds the user and enters the working directory. A second call does nothing. */
+int settings_apply(struct settings *settings, struct shared *shared, struct vmm_error *error);
+
+void settings_clear(struct settings *settings);
+
+/* cgroup.c: the session's cgroup, which holds its command with all that it starts. A kernel may have none. */
+
+/* Returns its directory, which is made at the first call, or -1. */
+int cgroup_directory(void);
+
+/* Kills all that is in it, and waits a while for that. */
+void cgroup_kill(void);
+
+/* While it holds a process, returns a descriptor that gives POLLPRI when that may have changed; else -1. */
+int cgroup_watch(void);
+
+void cgroup_remove(void);
+
+/* launch.c */
+struct command {
+	const struct settings *settings;
+	enum start_mode mode;
+	struct winsize size;
+};
+
+/* Starts the command, and fills fds with our non-blocking ends of its streams, or -1. Returns its pid. -ENOEXEC comes
+ * with *status set. */
+int launch(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error);
+
+/* command.c */
+
+/* Runs the command up to and including its EXIT. Returns 1 if it has left something behind, which ends the session. On
+ * failure *status says what to end with. */
+int command_run(const struct command *command, struct channel *channel, const struct shared *shared, uint16_t *status,
+		struct vmm_error *error);
+
+/* Outlasts what the command left behind, and drops its output, so that a daemon survives the end of its connection. */
+void command_linger(void);
+
+/* stop.c: ends every process but the agent's, first by SIGTERM and after the grace period by SIGKILL. */
+void stop_processes(uint32_t grace_ms);
+
+/* session.c: serves one connection. boot_error, unless it is NULL, is all that the host is told. */
+void session_serve(int fd, struct shared *shared, const struct vmm_error *boot_error);

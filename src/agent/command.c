@@ -1,7 +1,5 @@
+/* A command from its start to its exit: streams, signals and the status. */
 #include <fcntl.h>
-#include <grp.h>
-#include <pty.h>
-#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/pidfd.h>
@@ -11,125 +9,31 @@
 #include "agent/agent.h"
 #include "base/fd.h"
 
-struct launch {
-	const struct command *command;
-	int fds[STREAM_COUNT]; /* the command's ends */
-	int error;             /* set by the child, which shares our memory until it executes */
+struct running {
+	struct channel *channel;
+	pid_t pid;
+	int terminal; /* or -1 */
+	bool typed_end;
+	bool is_terminated;
+	uint16_t status;
 };
 
-/* A session is a process, and runs one command. */
+/* A session is a process, and runs one command at a time. */
 static struct stream streams[STREAM_COUNT];
 static int lingering[STREAM_COUNT] = { -1, -1, -1 };
 
-static bool open_pipes(struct launch *launch)
-{
-	for (int i = 0; i < STREAM_COUNT; i++) {
-		int ends[2];
-
-		if (pipe2(ends, O_CLOEXEC) < 0)
-			return false;
-		streams[i].fd = ends[i == STDIN_FILENO];
-		launch->fds[i] = ends[i != STDIN_FILENO];
-	}
-	return true;
-}
-
-static bool open_terminal(struct launch *launch)
-{
-	int master, slave;
-
-	if (openpty(&master, &slave, NULL, NULL, &launch->command->size) < 0)
-		return false;
-	for (int i = 0; i < STREAM_COUNT; i++) {
-		streams[i].fd = i == STDERR_FILENO ? -1 : fcntl(master, F_DUPFD_CLOEXEC, 0);
-		launch->fds[i] = fcntl(slave, F_DUPFD_CLOEXEC, 0);
-	}
-	/* The master stays open: closing it would hang up. */
-	return !close(slave) && !fcntl(master, F_SETFD, FD_CLOEXEC);
-}
-
-static bool open_nothing(struct launch *launch)
-{
-	for (int i = 0; i < STREAM_COUNT; i++) {
-		streams[i].fd = -1;
-		launch->fds[i] = open("/dev/null", O_RDWR | O_CLOEXEC);
-	}
-	return launch->fds[STDERR_FILENO] >= 0;
-}
-
-static bool open_streams(struct launch *launch)
-{
-	const struct user *user = &launch->command->user;
-
-	streams[STDIN_FILENO].is_sink = true;
-	if (launch->command->mode == START_BACKGROUND)
-		return open_nothing(launch);
-	if (!(launch->command->mode == START_TERMINAL ? open_terminal : open_pipes)(launch))
-		return false;
-	for (int i = 0; i < STREAM_COUNT; i++) {
-		fcntl(streams[i].fd, F_SETFL, O_NONBLOCK);
-		/* So that the user can open /dev/stdout. */
-		if (user->uid && fchown(launch->fds[i], user->uid, (gid_t)-1) < 0)
-			return false;
-	}
-	return true;
-}
-
-static int become_command(void *argument)
-{
-	struct launch *launch = argument;
-	const struct command *command = launch->command;
-	int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-
-	(void)!write(score, "0", 1);
-	signal(SIGPIPE, SIG_DFL);
-	setsid();
-	for (int i = 0; i < STREAM_COUNT; i++)
-		dup2(launch->fds[i], i);
-	if (command->mode == START_TERMINAL)
-		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
-	if (!setgroups(command->user.group_count, command->user.groups) && !setgid(command->user.gid) &&
-	    !setuid(command->user.uid))
-		execvp(command->argv[0], command->argv);
-	launch->error = errno;
-	return RUN_CANNOT_EXECUTE;
-}
-
-/* Returns the pid, once the command has replaced the child. */
-static int launch_command(const struct command *command, uint16_t *status, struct vmm_error *error)
-{
-	static _Alignas(16) char stack[4 * MIB]; /* execvp copies a script's arguments onto it */
-	struct launch launch = { .command = command };
-	pid_t pid;
-
-	signal(SIGCHLD, SIG_DFL);
-	if (!open_streams(&launch))
-		return error_errno(error, "the guest cannot open the command's streams");
-	pid = clone(become_command, stack + sizeof(stack), CLONE_VM | CLONE_VFORK | SIGCHLD, &launch);
-	if (pid < 0)
-		return error_errno(error, "the guest cannot start a process");
-	for (int i = 0; i < STREAM_COUNT; i++)
-		close(launch.fds[i]);
-	if (!launch.error)
-		return pid;
-	waitpid(pid, NULL, 0);
-	*status = launch.error == ENOENT ? RUN_NOT_FOUND : RUN_CANNOT_EXECUTE;
-	if (launch.error == ENOENT && !strchr(command->argv[0], '/'))
-		return error_set(error, ENOEXEC, "%s: command not found in the guest", command->argv[0]);
-	return error_set(error, ENOEXEC, "%s: %s", command->argv[0], error_text(launch.error));
-}
-
-static int obey(struct channel *channel, pid_t pid, int terminal)
+static int obey(struct running *running)
 {
 	struct frame frame;
 	struct winsize size;
 	int result;
 
-	while ((result = streams_next(streams, channel, &frame)) > 0) {
-		if (frame.type == FRAME_SIGNAL)
-			killpg(pid, frame.value);
+	while ((result = streams_next(streams, running->channel, &frame)) > 0) {
+		running->is_terminated |= frame.type == FRAME_TERMINATE;
+		if (frame.type == FRAME_SIGNAL || frame.type == FRAME_TERMINATE)
+			killpg(running->pid, frame.value);
 		else if (frame.type == FRAME_RESIZE && frame_copy(&frame, &size, sizeof(size)))
-			ioctl(terminal, TIOCSWINSZ, &size);
+			ioctl(running->terminal, TIOCSWINSZ, &size);
 		else
 			return -EPROTO;
 	}
@@ -137,64 +41,128 @@ static int obey(struct channel *channel, pid_t pid, int terminal)
 }
 
 /* Children that the command leaves behind are not waited for, but what has been written so far is sent. */
-static uint16_t reap(pid_t pid)
+static void reap(struct running *running)
 {
 	int status = 0;
 
-	waitpid(pid, &status, 0);
+	waitpid(running->pid, &status, 0);
+	running->status =
+		(uint16_t)(WIFSIGNALED(status) ? VMM_STATUS_SIGNALLED + WTERMSIG(status) : WEXITSTATUS(status));
+	if (running->is_terminated)
+		cgroup_kill();
 	fd_close(&streams[STDIN_FILENO].fd);
 	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
-		lingering[i] = dup(streams[i].fd);
+		lingering[i] = fcntl(streams[i].fd, F_DUPFD_CLOEXEC, 0);
 		stream_drain(&streams[i]);
 	}
-	return (uint16_t)(WIFSIGNALED(status) ? RUN_SIGNALLED + WTERMSIG(status) : WEXITSTATUS(status));
 }
 
 /* A terminal has no end of file but the key for it, which the second time ends a line that was left open. */
-static void type_end_of_file(int terminal, bool *typed)
+static void type_end_of_file(struct running *running)
 {
-	if (!*typed && streams[STDIN_FILENO].ending && streams[STDIN_FILENO].fd < 0)
-		*typed = write(terminal, "\4\4", 2) > 0;
+	if (running->terminal >= 0 && !running->typed_end && streams[STDIN_FILENO].ending &&
+	    streams[STDIN_FILENO].fd < 0)
+		running->typed_end = write(running->terminal, "\4\4", 2) > 0;
 }
 
-static int relay(const struct command *command, struct channel *channel, pid_t pid)
+static int relay(struct running *running)
 {
-	AUTO_CLOSE int terminal = command->mode == START_TERMINAL ? dup(streams[STDOUT_FILENO].fd) : -1;
-	struct pollfd process = { .fd = pidfd_open(pid, 0), .events = POLLIN };
-	int result = process.fd < 0 ? -error_number() : obey(channel, pid, terminal);
-	bool typed = terminal < 0;
-	uint16_t status = RUN_FAILED;
+	struct pollfd process = { .fd = pidfd_open(running->pid, 0), .events = POLLIN };
+	int result = process.fd < 0 ? -error_number() : obey(running);
 
 	while (!result && (process.fd >= 0 || streams[STDOUT_FILENO].fd >= 0 || streams[STDERR_FILENO].fd >= 0)) {
-		result = streams_serve(streams, channel, &process) ?: obey(channel, pid, terminal);
-		type_end_of_file(terminal, &typed);
+		result = streams_serve(streams, running->channel, &process) ?: obey(running);
+		type_end_of_file(running);
 		if (process.revents) {
-			status = reap(pid);
+			reap(running);
 			fd_close(&process.fd);
 		}
 	}
 	if (result < 0)
-		killpg(pid, SIGKILL);
-	return result ?: channel_send(channel, FRAME_EXIT, status, NULL, 0);
+		killpg(running->pid, SIGKILL);
+	if (result < 0 || running->is_terminated)
+		cgroup_kill();
+	return result;
 }
 
-int command_run(const struct command *command, struct channel *channel, uint16_t *status, struct vmm_error *error)
+/* Reads on from where the kernel's log stood when the command started. */
+static bool logs_a_kill_for_memory(int log)
 {
-	int pid = launch_command(command, status, error);
+	char record[2 * KIB];
+	ssize_t length;
 
-	if (pid < 0)
-		return pid;
-	return command->mode == START_BACKGROUND ? channel_send(channel, FRAME_EXIT, 0, NULL, 0)
-						 : relay(command, channel, pid);
+	while ((length = read(log, record, sizeof(record))) > 0 || errno == EPIPE)
+		if (length > 0 && memmem(record, (size_t)length, ": Killed process ", strlen(": Killed process ")))
+			return true;
+	return false;
+}
+
+static bool has_left_something(void)
+{
+	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
+		struct pollfd output = { .fd = lingering[i] };
+
+		if (output.fd >= 0 && poll(&output, 1, 0) > 0 && (output.revents & POLLHUP))
+			fd_close(&lingering[i]);
+	}
+	return lingering[STDOUT_FILENO] >= 0 || lingering[STDERR_FILENO] >= 0 || cgroup_watch() >= 0;
+}
+
+static int follow(struct running *running, const struct command *command, const int *fds)
+{
+	int result = 0;
+
+	for (int i = 0; i < STREAM_COUNT; i++)
+		stream_init(&streams[i], fds[i], i == STDIN_FILENO);
+	running->terminal = command->mode == START_TERMINAL ? fcntl(fds[STDOUT_FILENO], F_DUPFD_CLOEXEC, 0) : -1;
+	if (running->channel->features & FEATURE_SERVICES)
+		result = channel_send(running->channel, FRAME_STARTED, 0, NULL, 0);
+	if (!result && command->mode != START_BACKGROUND)
+		result = relay(running);
+	fd_close(&running->terminal);
+	return result;
+}
+
+int command_run(const struct command *command, struct channel *channel, const struct shared *shared, uint16_t *status,
+		struct vmm_error *error)
+{
+	AUTO_CLOSE int log = open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+	struct running running = { .channel = channel };
+	int fds[STREAM_COUNT], result;
+	uint32_t details = 0;
+
+	lseek(log, 0, SEEK_END);
+	running.pid = launch(command, fds, status, error);
+	result = running.pid < 0 ? running.pid : follow(&running, command, fds);
+	if (result < 0)
+		return result;
+	if (command->mode == START_BACKGROUND || has_left_something())
+		details |= EXIT_LAST;
+	if (running.status && logs_a_kill_for_memory(log))
+		details |= EXIT_OUT_OF_MEMORY;
+	if (shared->is_stopping)
+		details |= EXIT_STOPPED;
+	result = channel_send(channel, FRAME_EXIT, running.status, &details, sizeof(details));
+	return result < 0 ? result : (details & EXIT_LAST) != 0;
 }
 
 void command_linger(void)
 {
-	struct pollfd fds[] = { { lingering[STDOUT_FILENO], POLLIN, 0 }, { lingering[STDERR_FILENO], POLLIN, 0 } };
+	struct pollfd fds[] = { { cgroup_watch(), POLLPRI, 0 },
+				{ lingering[STDOUT_FILENO], POLLIN, 0 },
+				{ lingering[STDERR_FILENO], POLLIN, 0 } };
 	char dropped[4 * KIB];
 
-	while ((fds[0].fd >= 0 || fds[1].fd >= 0) && poll(fds, ARRAY_SIZE(fds), -1) > 0)
-		for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
+	signal(SIGCHLD, SIG_IGN);
+	waitpid(-1, NULL, WNOHANG);
+	for (int i = 0; i < STREAM_COUNT; i++)
+		if (streams[i].fd > STDERR_FILENO)
+			close(streams[i].fd);
+	while ((fds[0].fd >= 0 || fds[1].fd >= 0 || fds[2].fd >= 0) && poll(fds, ARRAY_SIZE(fds), -1) > 0) {
+		fds[0].fd = cgroup_watch();
+		for (size_t i = 1; i < ARRAY_SIZE(fds); i++)
 			if (fds[i].revents && read(fds[i].fd, dropped, sizeof(dropped)) <= 0)
 				fd_close(&fds[i].fd);
+	}
+	cgroup_remove();
 }

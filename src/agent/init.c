@@ -19,29 +19,25 @@
 #include "agent/agent.h"
 #include "base/fd.h"
 
-/* vmm-image leaves the environment of a container image here. */
-static void load_environment(void)
+/* An image that was made from a container's has that one's environment here. */
+static void load_environment(struct shared *shared)
 {
 	FILE *file = fopen("/etc/vmm/env", "re");
-	char *line = NULL;
+	AUTO_FREE char *line = NULL;
 	size_t size = 0;
 
-	clearenv();
-	setenv("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", 1);
+	settings_add_default(shared, "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", NULL);
 	if (!file)
 		return;
 	while (getline(&line, &size, file) > 0) {
-		char *value = line;
-		const char *name = strsep(&value, "=");
-
-		if (value)
-			setenv(name, strsep(&value, "\n"), 1);
+		line[strcspn(line, "\n")] = '\0';
+		if (strchr(line, '='))
+			settings_add_default(shared, line, NULL);
 	}
-	free(line);
 	fclose(file);
 }
 
-static void prepare_for_sessions(void)
+static void prepare_for_sessions(struct shared *shared)
 {
 	AUTO_CLOSE int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
 
@@ -51,7 +47,7 @@ static void prepare_for_sessions(void)
 	signal(SIGCHLD, SIG_IGN);
 	signal(SIGPIPE, SIG_IGN);
 	umask(022);
-	load_environment();
+	load_environment(shared);
 }
 
 /* A busy host may not be listening yet, or be slow to answer. */
@@ -72,11 +68,11 @@ static int call_host(void)
 	}
 }
 
-static void fork_session(int listener, int fd, struct defaults *defaults)
+static void fork_session(int listener, int fd, struct shared *shared)
 {
 	if (!fork()) {
 		close(listener);
-		session_serve(fd, defaults, NULL);
+		session_serve(fd, shared, NULL);
 		_exit(0);
 	}
 	close(fd);
@@ -85,17 +81,16 @@ static void fork_session(int listener, int fd, struct defaults *defaults)
 int main(int argc, char **argv)
 {
 	struct sockaddr_vm own = { .svm_family = AF_VSOCK, .svm_port = AGENT_PORT, .svm_cid = VMADDR_CID_ANY };
-	struct defaults *defaults =
-		mmap(NULL, sizeof(*defaults), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	struct shared *shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	int first = -1;
 	struct vmm_error error;
 
 	if (getpid() != 1 || argc < 3) {
-		fputs("vmm-agent: only the kernel of a guest of `vmm run` starts this program\n", stderr);
+		fputs("vmm-agent: only the kernel of a sandbox starts this program\n", stderr);
 		return 1;
 	}
-	if (defaults == MAP_FAILED || bind(listener, (struct sockaddr *)&own, sizeof(own)) < 0 ||
+	if (shared == MAP_FAILED || bind(listener, (struct sockaddr *)&own, sizeof(own)) < 0 ||
 	    listen(listener, SOMAXCONN) < 0 || (first = call_host()) < 0) {
 		fprintf(stderr,
 			"vmm-agent: cannot reach the host (%m); build the kernel with CONFIG_VIRTIO_VSOCKETS=y\n");
@@ -103,17 +98,17 @@ int main(int argc, char **argv)
 	}
 	/* Whatever words of its command line the kernel does not know come first. */
 	if (root_assemble(argv[argc - 2], argv[argc - 1], &error) < 0) {
-		session_serve(first, defaults, &error);
+		session_serve(first, shared, &error);
 		return 1;
 	}
-	prepare_for_sessions();
-	fork_session(listener, first, defaults);
+	prepare_for_sessions(shared);
+	fork_session(listener, first, shared);
 	for (;;) {
 		struct sockaddr_vm peer = { 0 };
 		int fd = accept4(listener, (struct sockaddr *)&peer, &(socklen_t){ sizeof(peer) }, SOCK_CLOEXEC);
 
 		if (fd >= 0 && peer.svm_cid == VMADDR_CID_HOST)
-			fork_session(listener, fd, defaults);
+			fork_session(listener, fd, shared);
 		else
 			fd_close(&fd);
 	}

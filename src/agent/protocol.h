@@ -1,20 +1,30 @@
 /*
  * What the host and the agent say to each other, and the code that both sides say it with (protocol/).
  *
- * One vsock connection carries one session, as a series of frames. The agent opens the first one when it has booted;
- * the host opens any others, to AGENT_PORT. A session goes:
+ * The agent opens one vsock connection when it has booted; the host opens any others, to AGENT_PORT. Both sides first
+ * send HELLO with their features. The host then sends requests, one after another. Requests that are to run at the same
+ * time take a connection each, and closing a connection cancels its request.
  *
- *	both	HELLO
- *	host	MACHINE, if the VM is new or a new clone
- *	host	any of ENV, USER and WORKDIR; then ARGUMENT for each word, and COPY_IN with a tree for each copy
- *	host	START; with no arguments, nothing is run and the status is 0
- *	both	DATA, CREDIT, END_OF_DATA and NO_READER for the three streams; from the host, SIGNAL and RESIZE
- *	agent	EXIT
- *	host	COPY_OUT for each copy, which the agent answers with a tree
- *	host	SYNC before a snapshot, which the agent answers by closing the connection
+ * A request is any number of settings (ENV, USER, WORKDIR, ARGUMENT, EXCLUDE, MIRROR), and then one of these. The
+ * settings end with the request, so no request depends on another.
  *
- * A tree is a LINK; or a FILE, its CONTENTS and an END; or a DIRECTORY, the trees in it and an END. It holds names and
- * never paths. The agent may send FAILURE in place of any frame. Within a tree that ends the tree, else the session.
+ *	request		host sends			agent answers
+ *	prepare		MACHINE first, then START	EXIT. Its settings become the defaults of all later requests.
+ *	spawn		START				STARTED, the streams, EXIT. With no arguments, only EXIT.
+ *	put		COPY_IN, a tree, START		EXIT
+ *	get		COPY_OUT			a tree
+ *	sync		SYNC				by closing the connection, so that a snapshot holds none
+ *	stop		STOP				EXIT
+ *
+ * While a command runs, both sides send DATA, CREDIT, END_OF_DATA and NO_READER for its three streams, and the host
+ * sends SIGNAL, TERMINATE and RESIZE.
+ *
+ * A tree is a LINK; or a FILE, its CONTENTS and HOLEs, and an END; or a DIRECTORY, the trees in it and an END. It holds
+ * names and never paths. The agent may send FAILURE in place of any frame, which ends the request.
+ *
+ * Templates keep their agent for ever, so no frame may change. To grow the protocol, add a frame and a feature bit, and
+ * send that frame only to a peer that has the bit. A mount is one more request. A container is a spawn with more
+ * settings: a root, namespaces, limits. An agent with no features serves only one request on a connection.
  *
  * The agent is at the mercy of the command, so the host believes nothing that it reads.
  */
@@ -26,27 +36,27 @@
 
 #include "base/error.h"
 
-#define AGENT_VERSION 1 /* changes with anything below: templates and detached VMs hold an older agent */
-#define AGENT_PORT 700  /* below 1024, so that only the guest's root can bind it */
+#define AGENT_VERSION 1
+#define AGENT_PORT 700 /* below 1024, so that only the guest's root can bind it */
 
 #define FRAME_MAX_BYTES (128 * KIB) /* of a payload; also Linux's limit on one argument */
 
-/* In the executable: the initrd whose /init is the agent. */
+/* In the library: the initrd whose /init is the agent. */
 extern const char agent_initrd[], agent_initrd_end[];
 
-/* Exit statuses, as timeout(1) and the shells have them. */
+/* Bits in HELLO. Release 1 sends none. */
 enum {
-	RUN_TIMED_OUT = 124,
-	RUN_FAILED = 125,
-	RUN_CANNOT_EXECUTE = 126,
-	RUN_NOT_FOUND = 127,
-	RUN_SIGNALLED = 128,
+	FEATURE_REQUESTS = 1 << 0, /* several requests on one connection; the details in EXIT and FAILURE */
+	FEATURE_HOLES = 1 << 1,
+	FEATURE_PATTERNS = 1 << 2, /* EXCLUDE and MIRROR */
+	FEATURE_SERVICES = 1 << 3, /* STARTED, TERMINATE and STOP */
+	FEATURES_KNOWN = (1 << 4) - 1,
 };
 
 /* What each frame holds in its value, and in its payload. A string includes its NUL. */
 enum frame_type {
-	FRAME_HELLO = 1,   /* AGENT_VERSION */
-	FRAME_FAILURE,     /* the status to end with; a string */
+	FRAME_HELLO = 1,   /* AGENT_VERSION; a uint64_t of features */
+	FRAME_FAILURE,     /* the status to end with, plus 256 times the errno; a string */
 	FRAME_MACHINE,     /* struct agent_machine */
 	FRAME_ENV,         /* the string NAME=VALUE */
 	FRAME_USER,        /* the string USER[:GROUP] */
@@ -60,7 +70,7 @@ enum frame_type {
 	FRAME_NO_READER,   /* the stream */
 	FRAME_SIGNAL,      /* its number */
 	FRAME_RESIZE,      /* struct winsize */
-	FRAME_EXIT,        /* the status */
+	FRAME_EXIT,        /* the status; a uint32_t of EXIT_... */
 	FRAME_COPY_OUT,    /* a string: the tree to send */
 	FRAME_SYNC,
 	FRAME_DIRECTORY, /* the mode; struct tree_entry, then the name as a string */
@@ -68,6 +78,19 @@ enum frame_type {
 	FRAME_LINK,      /* the same, then the target as a string */
 	FRAME_CONTENTS,  /* bytes */
 	FRAME_END,
+	FRAME_HOLE,    /* a uint64_t: that many zeros that take no room */
+	FRAME_EXCLUDE, /* a string: a pattern */
+	FRAME_MIRROR,
+	FRAME_STARTED,
+	FRAME_TERMINATE, /* a signal's number. When the command exits, all that it started is killed. */
+	FRAME_STOP,      /* a uint32_t: the grace period in milliseconds */
+	FRAME_TYPE_LIMIT,
+};
+
+enum {
+	EXIT_LAST = 1 << 0, /* the agent serves no more requests on this connection */
+	EXIT_OUT_OF_MEMORY = 1 << 1,
+	EXIT_STOPPED = 1 << 2,
 };
 
 enum start_mode { START_PIPES, START_TERMINAL, START_BACKGROUND };
@@ -122,6 +145,7 @@ struct channel {
 	 * up, which it does by returning a negative errno. NULL waits for ever. */
 	int (*wait)(void *context, struct pollfd *fds, size_t count);
 	void *context;
+	uint64_t features; /* the peer's */
 	struct byte_queue in, out;
 };
 
@@ -136,7 +160,7 @@ MUST_USE int channel_flush(struct channel *channel);
 /* Flushes, and waits for the next frame. */
 MUST_USE int channel_receive(struct channel *channel, struct frame *frame);
 
-/* Exchanges HELLO. Another version gives -EPROTONOSUPPORT. */
+/* Exchanges HELLO and notes the peer's features. Another version gives -EPROTONOSUPPORT. */
 MUST_USE int channel_greet(struct channel *channel);
 
 /* The parts of those, for a loop of one's own; none waits but channel_wait. channel_next returns 1 with a frame that
@@ -170,6 +194,7 @@ void queue_consume(struct byte_queue *queue, size_t length);
 struct stream {
 	int fd; /* the stream closes it at its end, and sets it to -1 */
 	bool is_sink;
+	bool drops;      /* sink: it has no fd, and takes all that comes */
 	bool ending;     /* sink: END_OF_DATA has come; source: stream_drain was called */
 	int error;       /* the errno with which a read or write failed */
 	size_t owed;     /* bytes for which CREDIT has yet to be sent (sink) or received (source) */
@@ -183,37 +208,11 @@ MUST_USE int streams_serve(struct stream *streams, struct channel *channel, stru
 /* Acts on the frames that have been read, up to the first that is not for a stream. Returns 1 with that, or 0. */
 MUST_USE int streams_next(struct stream *streams, struct channel *channel, struct frame *frame);
 
+/* Makes a stream fit for a new command. */
+void stream_init(struct stream *stream, int fd, bool is_sink);
+
+/* Sets its error if that fails: some filesystems report a failed write only then. */
+void stream_close(struct stream *stream);
+
 /* Has a non-blocking source send what its descriptor holds now, and then end. */
 void stream_drain(struct stream *stream);
-
-/* ---- Files ---- */
-
-/* A directory that is open, and one name in it. */
-struct place {
-	int parent;
-	char name[256];
-	const char *path; /* for messages */
-	bool follow;      /* the name may be a symbolic link to what is meant */
-};
-
-enum {
-	PLACE_CREATE = 1, /* make the directories above it that are missing */
-	PLACE_FOLLOW = 2, /* else no link below the current directory is followed: an earlier guest may have left it */
-};
-int place_open(struct place *place, const char *path, unsigned int flags, struct vmm_error *error);
-
-/* Sends directories, regular files and symbolic links, and leaves out the rest. */
-int tree_send(struct channel *channel, const struct place *place, struct vmm_error *error);
-
-struct tree_rules {
-	uint64_t budget;    /* bytes that may still be written; each entry costs TREE_ENTRY_COST more */
-	mode_t permissions; /* those that an entry may have */
-	uid_t uid;          /* the owner of what is made; -1 for the caller */
-	gid_t gid;
-};
-#define TREE_ENTRY_COST (4 * KIB)
-#define TREE_MAX_DEPTH 128
-
-/* Writes the next tree at place and nowhere else. Returns -EREMOTE if the sender failed, after which the channel can
- * still be used, and -EMSGSIZE at the end of the budget. */
-int tree_receive(struct channel *channel, const struct place *place, struct tree_rules *rules, struct vmm_error *error);

@@ -3,6 +3,8 @@
 #include <pwd.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "agent/agent.h"
 
@@ -42,13 +44,35 @@ static bool read_groups(const char *name, const char *member, struct user *user)
 	while (!found && (group = fgetgrent(file))) {
 		found = name && !strcmp(group->gr_name, name);
 		if (found)
-			user->gid = group->gr_gid;
+			user->id.gid = group->gr_gid;
 		for (char **other = group->gr_mem; member && *other; other++)
 			if (!strcmp(*other, member) && user->group_count < ARRAY_SIZE(user->groups))
 				user->groups[user->group_count++] = group->gr_gid;
 	}
 	fclose(file);
 	return found;
+}
+
+/* Tools keep their caches there, so a user whom the image gives no home gets one. */
+static void set_home(const struct passwd *account, struct owner id)
+{
+	char own[sizeof("/home/4294967295")];
+	const char *home = account ? account->pw_dir : "/";
+	struct place place;
+
+	if (getenv("HOME"))
+		return;
+	if (id.uid && (*home != '/' || !strcmp(home, "/") || !strcmp(home, "/nonexistent"))) {
+		snprintf(own, sizeof(own), "/home/%u", id.uid);
+		home = own;
+	}
+	setenv("HOME", home, 0);
+	if (!id.uid || !access(home, F_OK) ||
+	    place_open(&place, home, PLACE_CREATE | PLACE_FOLLOW, OWNER_CALLER, NULL) < 0)
+		return;
+	if (!mkdirat(place.parent, place.name, 0755))
+		place_give(place.parent, place.name, id);
+	close(place.parent);
 }
 
 int user_find(const char *text, struct user *user, struct vmm_error *error)
@@ -63,20 +87,19 @@ int user_find(const char *text, struct user *user, struct vmm_error *error)
 	account = find_account(name);
 	*user = (struct user){ 0 };
 	if (account) {
-		user->uid = account->pw_uid;
-		user->gid = account->pw_gid;
-		setenv("HOME", account->pw_dir, 0);
+		user->id.uid = account->pw_uid;
+		user->id.gid = account->pw_gid;
 		setenv("USER", account->pw_name, 0);
 		setenv("LOGNAME", account->pw_name, 0);
-	} else if (parse_id(name, &user->uid)) {
-		user->gid = user->uid;
-		setenv("HOME", "/", 0);
+	} else if (parse_id(name, &user->id.uid)) {
+		user->id.gid = user->id.uid;
 	} else {
 		return error_set(error, ENOENT, "--user: the image's /etc/passwd has no \"%s\"; give a number", name);
 	}
-	if (group && !parse_id(group, &user->gid) && !read_groups(group, NULL, user))
+	if (group && !parse_id(group, &user->id.gid) && !read_groups(group, NULL, user))
 		return error_set(error, ENOENT, "--user: the image's /etc/group has no \"%s\"; give a number", group);
-	if (!group && account && user->uid)
+	if (!group && account && user->id.uid)
 		read_groups(NULL, account->pw_name, user);
+	set_home(account, user->id);
 	return 0;
 }

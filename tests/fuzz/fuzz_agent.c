@@ -1,5 +1,5 @@
 /*
- * What the host of `vmm run` reads from the agent: frames, streams, and the trees of --copy-out. The input composes
+ * What a sandbox's host reads from the agent: frames, streams, and the trees of --copy-out. The input composes
  * frames that are mostly valid, with names and link targets that aim at a folder beside the destination. Afterwards
  * that folder must be as it was, and the destination must be within its budget and hold nothing special.
  */
@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "agent/protocol.h"
+#include "agent/tree.h"
 #include "base/fd.h"
 #include "tests/fuzz/support/input.h"
 
@@ -61,6 +61,10 @@ static size_t compose_payload(struct input *input, uint16_t type)
 					  : add_name(input, sizeof(entry));
 	case FRAME_FAILURE:
 		return add_name(input, 0);
+	case FRAME_HOLE:
+		memcpy(payload, &(uint64_t){ input_mostly(input, input_below(input, 3 * PAGE_BYTES)) },
+		       sizeof(uint64_t));
+		return sizeof(uint64_t);
 	case FRAME_CREDIT:
 		input_fill(input, payload, sizeof(uint32_t));
 		return sizeof(uint32_t);
@@ -115,7 +119,8 @@ static void fuzz_streams(struct input *input)
 	memset(streams, 0, sizeof(streams));
 	streams[0].fd = open(input_one_in(input, 2) ? "/dev/zero" : "/dev/null", O_RDONLY);
 	streams[1].fd = stalled ? fd_take(&ends[1]) : open("/dev/null", O_WRONLY);
-	streams[2].fd = open("/dev/null", O_WRONLY);
+	streams[2].drops = input_one_in(input, 2);
+	streams[2].fd = streams[2].drops ? -1 : open("/dev/null", O_WRONLY);
 	streams[1].is_sink = streams[2].is_sink = true;
 	compose(input, FRAME_DATA, FRAME_NO_READER);
 	while (result >= 0) {
@@ -155,7 +160,8 @@ static void remove_checked(int parent, const char *name)
 	FUZZ_CHECK(fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) == 0);
 	FUZZ_CHECK(S_ISDIR(status.st_mode) || S_ISREG(status.st_mode) || S_ISLNK(status.st_mode));
 	FUZZ_CHECK(!(status.st_mode & (S_ISUID | S_ISGID | S_ISVTX)) && *name != '.');
-	bytes_found += S_ISREG(status.st_mode) ? (uint64_t)status.st_size : 0;
+	bytes_found +=
+		S_ISREG(status.st_mode) ? min_u64((uint64_t)status.st_size, (uint64_t)status.st_blocks * 512) : 0;
 	if (S_ISDIR(status.st_mode))
 		empty_folder(parent, name);
 	FUZZ_CHECK(unlinkat(parent, name, S_ISDIR(status.st_mode) ? AT_REMOVEDIR : 0) == 0);
@@ -166,7 +172,10 @@ static void fuzz_tree(struct input *input)
 	char path[] = "/tmp/vmm-fuzz-XXXXXX";
 	AUTO_CLOSE int top = open(mkdtemp(path) ? path : "", O_PATH);
 	struct place place = { .parent = top, .name = "out", .path = "out" };
-	struct tree_rules rules = { BUDGET, ALLPERMS, (uid_t)-1, (gid_t)-1 };
+	static const char *const patterns[] = { "hard", "a/b", NULL };
+	struct tree_rules rules = {
+		.budget = BUDGET, .permissions = ALLPERMS, .owner = OWNER_CALLER, .mirror = input_one_in(input, 2)
+	};
 	struct vmm_error error;
 	struct stat victim;
 	int result = 0;
@@ -174,10 +183,14 @@ static void fuzz_tree(struct input *input)
 	FUZZ_CHECK(!mkdirat(top, "out", 0700) && !mkdirat(top, "outside", 0700) &&
 		   !mknodat(top, "outside/victim", S_IFREG | 0600, 0) && !symlinkat("../outside", top, "out/soft") &&
 		   !linkat(top, "outside/victim", top, "out/hard", 0));
-	compose(input, FRAME_DIRECTORY, FRAME_END);
+	rules.filter.patterns = input_one_in(input, 2) ? patterns : NULL;
+	compose(input, FRAME_DIRECTORY, FRAME_HOLE);
 	while (!result || result == -EREMOTE)
 		result = tree_receive(&channel, &place, &rules, &error);
 
+	/* What is excluded is still the victim's other name, unless the top has become a file. */
+	if (rules.filter.patterns && !fstatat(top, "out/.", &victim, 0))
+		FUZZ_CHECK(!fstatat(top, "out/hard", &victim, AT_SYMLINK_NOFOLLOW) && victim.st_nlink == 2);
 	bytes_found = 0;
 	remove_checked(top, "out");
 	FUZZ_CHECK(bytes_found <= BUDGET - rules.budget && rules.budget <= BUDGET);

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from harness import TIMEOUT
-from harness.run import private_names, started
+from harness import TIMEOUT, wait_until
+from harness.run import private_names, read_until, refusal, started
 
 # As in src/agent/protocol.h.
-HELLO, FAILURE, START, DATA, CREDIT, SIGNAL, EXIT, COPY_OUT = 1, 2, 9, 10, 11, 14, 16, 17
-DIRECTORY, FILE, LINK, CONTENTS = 19, 20, 21, 22
+HELLO, FAILURE, START, DATA, CREDIT, EXIT, COPY_OUT = 1, 2, 9, 10, 11, 16, 17
+DIRECTORY, FILE, LINK, CONTENTS, HOLE, STARTED, TERMINATE = 19, 20, 21, 22, 24, 27, 28
+FEATURES = 15
 
 
 def frame(kind: int, value: int = 0, payload: bytes = b"") -> bytes:
@@ -75,7 +76,7 @@ def agent(tmp_path: Path) -> Iterator[Callable[..., Agent]]:
             client.recv(1)
             socket.send_fds(client, [bytes(24)], [theirs.fileno()])
         fake = Agent(process, ours)
-        fake.send(frame(HELLO, version))
+        fake.send(frame(HELLO, version, struct.pack("<Q", FEATURES)))
         return fake
 
     with private_names() as sockets, socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as stack:
@@ -83,6 +84,7 @@ def agent(tmp_path: Path) -> Iterator[Callable[..., Agent]]:
         listener.listen()
         listener.settimeout(TIMEOUT)
         yield connect
+        (sockets / "fake").unlink()  # or the test's own process would be stopped as its VM
 
 
 @pytest.fixture
@@ -147,14 +149,14 @@ def test_nothing_that_was_there_is_written_through(agent, outside):
 
 
 def test_one_copy_cannot_redirect_the_next_or_a_later_run(agent, outside):
-    trees = folder(b"top", link(b"deep", outside), link(b"planted", outside)) + file(b"top")
-    status, message = copy_out(agent, trees, "--copy-out", "out/deep/victim")
-    assert status == 125 and 'cannot write "deep" under "out": Is a directory' in message
-    (outside.parent / "work/out/planted").symlink_to(outside)
+    (outside.parent / "work/out").mkdir()
+    tree = folder(b"top", link(b"deep", outside), link(b"planted", outside))
+    status, message = copy_out(agent, tree, "--copy-out", "out/deep/victim", "--timeout", 3, "--grace", 0)
+    assert status != 0 and 'cannot write "out/deep": Is a directory' in message
+    assert (outside.parent / "work/out/planted").is_symlink()
     for path in "out/planted", "out/planted/", "out/planted/victim", outside.parent / "work/out/planted/victim":
         for option in f"--copy-in={path}", f"--copy-out=x:{path}":
-            status, message = agent(option).finish()
-            assert status == 125 and "symbolic link" in message
+            assert "symbolic link" in refusal("exec", option, "fake", cwd=outside.parent / "work")
 
 
 def test_modes_lose_all_but_their_permissions(agent, outside):
@@ -164,13 +166,92 @@ def test_modes_lose_all_but_their_permissions(agent, outside):
     assert modes == ["drwxr-xr-x", "-rwxr-xr-x", "-rw-rw-r--"]
 
 
+def test_a_mirror_deletes_nothing_through_a_link(agent, outside):
+    out = outside.parent / "work/out"
+    (out / "real").mkdir(parents=True)
+    for path in out / "soft", out / "other", out / "real/soft":
+        path.symlink_to(outside)
+    assert copy_out(agent, folder(b"top", folder(b"soft")), "--mirror") == (0, "")
+    assert [path.name for path in out.rglob("*")] == ["soft"]
+
+
+def test_what_is_excluded_is_not_written_whatever_the_guest_sends(agent, outside):
+    hooks = outside.parent / "work/out/.git/hooks"
+    hooks.mkdir(parents=True)
+    tree = folder(b"top", folder(b".git", folder(b"hooks", file(b"pre-commit"))), file(b".git"), file(b"wanted"))
+    assert copy_out(agent, tree, "--exclude", ".git", "--mirror") == (0, "")
+    assert os.listdir(hooks) == [] and (hooks.parents[1] / "wanted").exists()
+
+
+def test_a_tree_that_breaks_off_deletes_nothing(agent, outside):
+    (outside.parent / "work/out").mkdir()
+    (outside.parent / "work/out/kept").touch()
+    assert copy_out(agent, folder(b"top", file(b"new")).removesuffix(END), "--mirror")[0] == 125
+    assert sorted(os.listdir(outside.parent / "work/out")) == ["kept", "new"]
+
+
+def test_landlock_refuses_a_directory_that_was_not_named(agent, outside):
+    work = outside.parent / "work"
+    (work / "out").mkdir()
+    (work / "other").mkdir()
+    fake = agent("--copy-out", "out", "--copy-out", "new")
+    fake.await_frame(START)
+    # As if a mistake had let the guest choose the path: each name now leads to a directory that nobody named.
+    (work / "out").rename(work / "named")
+    (work / "other").rename(work / "out")
+    fake.send(frame(EXIT))
+    fake.await_frame(COPY_OUT)
+    fake.send(folder(b"top", file(b"planted")))
+    assert read_until(fake.process.stderr.fileno(), b"\n") == b'vmm: --copy-out: cannot write "out": Permission denied\n'
+    assert os.listdir(work / "out") == []
+
+
+def test_a_new_destination_gives_no_right_to_its_siblings(agent, outside):
+    work = outside.parent / "work"
+    (work / "sibling").mkdir()
+    fake = agent("--copy-out", "out")
+    fake.await_frame(START)
+    (work / "sibling").rename(work / "out")
+    fake.send(frame(EXIT))
+    fake.await_frame(COPY_OUT)
+    fake.send(folder(b"top", file(b"planted")))
+    assert fake.finish() == (125, 'vmm: --copy-out: cannot write "out": Permission denied\n')
+    assert [path.name for path in work.rglob("*")] == ["out"]
+
+
+def test_nothing_half_written_is_left_after_kill_9(agent, outside):
+    work = outside.parent / "work"
+    fake = agent("--copy-out", "out")
+    fake.await_frame(START)
+    fake.send(frame(EXIT))
+    fake.await_frame(COPY_OUT)
+    fake.send(file(b"top").removesuffix(END))
+    wait_until(lambda: list(work.glob(".vmm-*/.vmm-*")), "the copy to begin")
+    fake.process.kill()
+    wait_until(lambda: not os.listdir(work), "the stage to go")
+
+
+def test_signals_for_the_command_leave_a_copy_alone(agent, outside):
+    fake = agent("--copy-out", "out")
+    fake.await_frame(START)
+    fake.send(frame(EXIT))
+    fake.await_frame(COPY_OUT)
+    for number in signal.SIGUSR1, signal.SIGUSR2:
+        fake.process.send_signal(number)
+    status = Path(f"/proc/{fake.process.pid}/status")
+    wait_until(lambda: "ShdPnd:\t0000000000000000" in status.read_text(), "the signals to be taken")
+    fake.send(file(b"top"))
+    assert fake.finish() == (0, "") and (outside.parent / "work/out").read_text() == "guest"
+
+
 @pytest.mark.parametrize(
     "flood",
     [
         entry(FILE, b"big", 0o644) + 17 * frame(CONTENTS, 0, bytes(65536)) + END,
         b"".join(folder(b"%d" % number) for number in range(300)),
+        entry(FILE, b"big", 0o644) + 300 * (frame(HOLE, 0, struct.pack("<Q", 8191)) + frame(CONTENTS, 0, b"x")) + END,
     ],
-    ids=["bytes", "entries"],
+    ids=["bytes", "entries", "holes"],
 )
 def test_the_limit_holds(agent, outside, flood):
     status, message = copy_out(agent, folder(b"top", flood), "--copy-out-limit", "1M")
@@ -206,6 +287,7 @@ def test_a_file_that_breaks_off_leaves_the_old_one(agent, outside):
         frame(CREDIT, 0, struct.pack("<I", 1)),
         struct.pack("<HHI", DATA, 1, 0xFFFFFFFF),
         frame(99),
+        frame(STARTED) + frame(STARTED),
         file(b"unasked"),
     ],
 )
@@ -258,7 +340,7 @@ def test_a_signal_is_passed_on_and_then_enforced(agent, number):
     fake = agent("--grace", 0.5, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     fake.await_frame(START)
     fake.process.send_signal(number)
-    assert fake.await_frame(SIGNAL) == number
+    assert fake.await_frame(TERMINATE) == number
     assert fake.finish() == (128 + number, "")
 
 
@@ -268,3 +350,11 @@ def test_output_that_cannot_be_written_is_a_failure(agent):
     fake.await_frame(START)
     fake.send(frame(DATA, 1, b"precious") + frame(EXIT))
     assert fake.finish() == (125, "vmm: cannot write the command's output: No space left on device\n")
+
+
+def test_an_io_error_on_a_file_is_no_reader_that_left(agent):
+    with open("/proc/self/mem", "r+b", buffering=0) as unmapped:
+        fake = agent(stdout=unmapped)
+    fake.await_frame(START)
+    fake.send(frame(DATA, 1, b"precious") + frame(EXIT))
+    assert fake.finish() == (125, "vmm: cannot write the command's output: Input/output error\n")

@@ -12,7 +12,7 @@ from harness.run import output, private_names, refusal
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run --frobnicate", "run has no option --frobnicate"),
+        ("run --frobnicate", "no option --frobnicate"),
         ("run --mem 1G", "run has no option --mem"),
         ("run --memory", "--memory needs a value"),
         ("run --memory 512", '--memory: "512" is not a size such as 512M'),
@@ -52,6 +52,16 @@ from harness.run import output, private_names, refusal
         ("exec", "exec needs the name of a VM"),
         ("exec --memory 1G x", "exec has no option --memory"),
         ("exec absent -- true", "no VM named absent is running"),
+        ("run --mirror", "--mirror needs --copy-in or --copy-out"),
+        ("run --copy-out x --root absent", '--root: cannot open "absent"'),
+        ("run --env-file /dev/zero", "is larger than 1 MiB"),
+        ("cp text other", "one is NAME:PATH"),
+        ("cp a:x b:y", "one is NAME:PATH"),
+        ("cp absent:x y", "no VM named absent is running"),
+        ("logs absent", "no VM named absent is running"),
+        ("logs a b", '"b" is one word too many'),
+        ("wait", "wait needs the name of a VM"),
+        ("stop --grace soon x", "is not a time"),
         ("stop absent", "no VM named absent is running"),
     ],
 )
@@ -60,6 +70,19 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, network, line, message)
     with private_names() as sockets:
         assert message in refusal(*line.split(), cwd=tmp_path)
         assert [path.name for path in (*tmp_path.iterdir(), *sockets.iterdir())] == ["text"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "latin-1"])
+def test_an_env_file_that_is_not_utf8_is_refused(tmp_path, encoding):
+    (tmp_path / "env").write_text("A=caf\xe9\n", encoding)
+    assert "is not UTF-8 text" in refusal("run", "--env-file", tmp_path / "env")
+
+
+def test_a_runtime_folder_too_long_for_a_socket_is_refused(tmp_path):
+    long = tmp_path / ("x" * 250)
+    long.mkdir()
+    assert "XDG_RUNTIME_DIR is too long" in refusal("run", "--detach", env={"XDG_RUNTIME_DIR": long})
+    assert list(tmp_path.rglob("*")) == [long]
 
 
 def test_what_user_networking_lacks_is_named(network):
@@ -72,7 +95,7 @@ def test_a_helper_that_fails_is_quoted(network, tmp_path):
     (tmp_path / "passt").write_text("#!/bin/sh\necho out of sorts >&2\n")
     (tmp_path / "passt").chmod(0o755)
     message = refusal("run", "--net", "user", env={"PATH": str(tmp_path)})
-    assert message == "vmm: --net user: passt did not start\nvmm: passt: out of sorts\n"
+    assert message == "vmm: --net: passt did not start: out of sorts\n"
 
 
 def test_a_folder_of_sockets_that_others_can_enter_is_refused():
@@ -92,7 +115,7 @@ def options_of(*subcommand: str) -> set[str]:
     return set(re.findall(r"(?m)^ +(?:-\w, )?(--[a-z][a-z0-9-]+)", output(*subcommand, "--help")))
 
 
-SUBCOMMANDS = ["run", "template", "exec", "ps", "stop", "jail", "snapshot", "doctor"]
+SUBCOMMANDS = ["run", "template", "exec", "cp", "ps", "logs", "wait", "stop", "image", "jail", "snapshot", "doctor"]
 
 
 def test_the_manuals_have_every_option():

@@ -125,7 +125,7 @@ int channel_next(struct channel *channel, struct frame *frame)
 	if (queue_length(&channel->in) < sizeof(header))
 		return 0;
 	memcpy(&header, start, sizeof(header));
-	if (header.length > FRAME_MAX_BYTES || header.type < FRAME_HELLO || header.type > FRAME_END)
+	if (header.length > FRAME_MAX_BYTES || header.type < FRAME_HELLO || header.type >= FRAME_TYPE_LIMIT)
 		return -EPROTO;
 	if (queue_length(&channel->in) < sizeof(header) + header.length)
 		return 0;
@@ -145,8 +145,9 @@ int channel_receive(struct channel *channel, struct frame *frame)
 
 int channel_greet(struct channel *channel)
 {
+	const uint64_t features = FEATURES_KNOWN;
 	struct frame frame;
-	int result = channel_send(channel, FRAME_HELLO, AGENT_VERSION, NULL, 0);
+	int result = channel_send(channel, FRAME_HELLO, AGENT_VERSION, &features, sizeof(features));
 
 	if (!result)
 		result = channel_receive(channel, &frame);
@@ -154,6 +155,8 @@ int channel_greet(struct channel *channel)
 		return result;
 	if (frame.type != FRAME_HELLO)
 		return -EPROTO;
+	if (!frame_copy(&frame, &channel->features, sizeof(channel->features)))
+		channel->features = 0;
 	return frame.value == AGENT_VERSION ? 0 : -EPROTONOSUPPORT;
 }
 

@@ -8,6 +8,20 @@
 #define READ_BYTES (64 * KIB)
 #define PIPE_MAX_BYTES MIB /* the most that a pipe can be made to hold without privilege */
 
+void stream_init(struct stream *stream, int fd, bool is_sink)
+{
+	memset(stream, 0, offsetof(struct stream, queue.bytes));
+	stream->fd = fd;
+	stream->is_sink = is_sink;
+	stream->drops = is_sink && fd < 0;
+}
+
+void stream_close(struct stream *stream)
+{
+	if (stream->fd >= 0 && close(fd_take(&stream->fd)) < 0 && errno != EINTR)
+		stream->error = errno;
+}
+
 void stream_drain(struct stream *stream)
 {
 	stream->ending = true;
@@ -64,7 +78,7 @@ static int write_sink(struct stream *stream, uint16_t number, struct channel *ch
 	}
 	queue_consume(queue, (size_t)count);
 	if (is_due(stream))
-		fd_close(&stream->fd);
+		stream_close(stream);
 
 	credit = (uint32_t)(stream->owed - queue_length(queue));
 	if (credit < READ_BYTES)
@@ -115,7 +129,7 @@ static bool sink_accept(struct stream *stream, const struct frame *frame)
 	}
 	if (frame->type != FRAME_DATA || !range_fits(stream->owed, frame->length, WINDOW_BYTES))
 		return false;
-	stream->owed += frame->length;
+	stream->owed += stream->drops ? 0 : frame->length;
 	if (stream->fd >= 0) {
 		memcpy(queue_reserve(&stream->queue, frame->length), frame->payload, frame->length);
 		stream->queue.end += frame->length;
@@ -148,6 +162,11 @@ int streams_next(struct stream *streams, struct channel *channel, struct frame *
 			return -EPROTO;
 		if (!(streams[frame->value].is_sink ? sink_accept : source_accept)(&streams[frame->value], frame))
 			return -EPROTO;
+		if (frame->type != FRAME_DATA || !streams[frame->value].drops)
+			continue;
+		result = channel_send(channel, FRAME_CREDIT, frame->value, &frame->length, sizeof(frame->length));
+		if (result < 0)
+			break;
 	}
 	return result;
 }

@@ -7,7 +7,10 @@
  *   symbolic link, a hard link, a FIFO or a device;
  * - there is no frame for a device or a hard link, and a mode keeps only the permissions that the rules allow;
  * - the place itself never becomes a link;
- * - a directory that was already there keeps its mode.
+ * - a directory that was already there keeps its mode;
+ * - what is excluded is neither written nor deleted, whether or not the sender left it out.
+ *
+ * An entry that cannot be written is skipped. The rest of the tree is written, and the first such failure is returned.
  */
 #include <fcntl.h>
 #include <limits.h>
@@ -16,7 +19,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "agent/protocol.h"
+#include "agent/tree.h"
 #include "base/clock.h"
 #include "base/fd.h"
 
@@ -30,8 +33,11 @@ struct entry {
 
 struct folder {
 	struct entry entry;
-	int fd;
+	int fd; /* -1 if it is skipped */
 	bool is_new;
+	mode_t closed_mode; /* of a directory that had to be opened up, to be put back; else 0 */
+	size_t path_length;
+	struct tree_listing listing; /* for a mirror */
 };
 
 struct receiver {
@@ -39,7 +45,9 @@ struct receiver {
 	const struct place *place;
 	struct tree_rules *rules;
 	struct vmm_error *error;
-	char passing_name[32];
+	int failure;
+	struct tree_path path; /* of the entry at hand */
+	char passing_name[PLACE_PASSING_BYTES];
 	size_t depth;
 	struct folder folders[TREE_MAX_DEPTH];
 };
@@ -77,11 +85,10 @@ static bool parse_entry(const struct frame *frame, struct entry *entry)
 	return frame->type == FRAME_LINK ? entry->target != NULL : !rest.length;
 }
 
-static int cannot_write(const struct receiver *receiver, const struct entry *entry)
+static void cannot_write(struct receiver *receiver)
 {
-	if (!receiver->depth)
-		return error_errno(receiver->error, "cannot write \"%s\"", receiver->place->path);
-	return error_errno(receiver->error, "cannot write \"%s\" under \"%s\"", entry->name, receiver->place->path);
+	if (!receiver->failure)
+		receiver->failure = error_errno(receiver->error, "cannot write \"%s\"", receiver->path.text);
 }
 
 static int charge(struct receiver *receiver, uint64_t bytes)
@@ -98,115 +105,212 @@ static int next_frame(struct receiver *receiver, struct frame *frame)
 
 	if (result || frame->type != FRAME_FAILURE)
 		return result;
+	receiver->rules->remote_failure = frame->value;
 	return frame_string(frame) ? error_set(receiver->error, EREMOTE, "%s", frame->payload) : -EPROTO;
 }
 
-static bool set_owner(const struct receiver *receiver, int parent, const char *name)
+/* Reads a file's frames up to its end. If a write fails, *fd is closed and the rest is dropped. */
+static int write_contents(struct receiver *receiver, int *fd)
 {
-	const struct tree_rules *rules = receiver->rules;
-
-	return rules->uid == (uid_t)-1 || !fchownat(parent, name, rules->uid, rules->gid, AT_SYMLINK_NOFOLLOW);
-}
-
-static int write_file(struct receiver *receiver, int parent, const struct entry *entry)
-{
-	AUTO_CLOSE int fd = openat(parent, receiver->passing_name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	uint64_t offset = 0, written = 0, length;
 	struct frame frame;
 	int result;
 
-	if (fd < 0)
-		return cannot_write(receiver, entry);
 	while (!(result = next_frame(receiver, &frame)) && frame.type != FRAME_END) {
-		result = frame.type == FRAME_CONTENTS ? charge(receiver, frame.length) : -EPROTO;
+		bool is_hole = frame.type == FRAME_HOLE && frame_copy(&frame, &length, sizeof(length));
+
+		length = is_hole ? length : frame.length;
+		if ((!is_hole && frame.type != FRAME_CONTENTS) || !range_fits(offset, length, INT64_MAX))
+			return -EPROTO;
+		/* The data after a hole starts a block of its own. */
+		result = charge(receiver, is_hole ? TREE_ENTRY_COST : length);
 		if (result < 0)
 			return result;
-		if (fd_write_all(fd, frame.payload, frame.length) < 0)
-			return cannot_write(receiver, entry);
+		if (!is_hole && *fd >= 0 && fd_write_at(*fd, frame.payload, length, offset) < 0) {
+			cannot_write(receiver);
+			fd_close(fd);
+		}
+		offset += length;
+		written = is_hole ? written : offset;
 	}
-	if (!result && (fchmod(fd, entry->mode) < 0 || close(fd_take(&fd)) < 0))
-		return cannot_write(receiver, entry);
+	if (!result && *fd >= 0 && written < offset && ftruncate(*fd, (off_t)offset) < 0) {
+		cannot_write(receiver);
+		fd_close(fd);
+	}
 	return result;
 }
 
+/* Returns 1 if the file now has the passing name. */
+static int write_file(struct receiver *receiver, int parent, const struct entry *entry)
+{
+	int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+	AUTO_CLOSE int fd = parent < 0 ? -1 : openat(parent, receiver->passing_name, flags, 0600);
+	int result;
+
+	if (fd < 0 && parent >= 0)
+		cannot_write(receiver);
+	result = write_contents(receiver, &fd);
+	if (result < 0 || fd < 0)
+		return result;
+	if (!fchmod(fd, entry->mode) && !close(fd_take(&fd)))
+		return 1;
+	cannot_write(receiver);
+	return 0;
+}
+
+static int write_link(struct receiver *receiver, int parent, const struct entry *entry)
+{
+	if (parent >= 0 && !symlinkat(entry->target, parent, receiver->passing_name))
+		return 1;
+	if (parent >= 0)
+		cannot_write(receiver);
+	return 0;
+}
+
+static bool take_name(struct receiver *receiver, int parent, const struct entry *entry)
+{
+	const struct tree_rules *rules = receiver->rules;
+	const char *passing = receiver->passing_name;
+
+	if (!place_give(parent, passing, rules->owner) ||
+	    utimensat(parent, passing, entry->times, AT_SYMLINK_NOFOLLOW) < 0)
+		return false;
+	if (!renameat(parent, passing, parent, entry->name))
+		return true;
+	/* Only a mirror may delete what a directory holds. */
+	if (errno != EISDIR || !rules->mirror || !receiver->depth)
+		return false;
+	return tree_remove(&rules->filter, &receiver->path, parent, entry->name) &&
+	       !renameat(parent, passing, parent, entry->name);
+}
+
+/* parent is -1 if the entry is skipped. */
 static int write_leaf(struct receiver *receiver, int parent, const struct entry *entry)
 {
-	const char *passing = receiver->passing_name;
-	int result = 0;
+	int result = (entry->type == FRAME_FILE ? write_file : write_link)(receiver, parent, entry);
 
-	if (entry->type == FRAME_FILE)
-		result = write_file(receiver, parent, entry);
-	else if (symlinkat(entry->target, parent, passing) < 0)
-		result = cannot_write(receiver, entry);
-	if (!result && (!set_owner(receiver, parent, passing) ||
-			utimensat(parent, passing, entry->times, AT_SYMLINK_NOFOLLOW) < 0 ||
-			renameat(parent, passing, parent, entry->name) < 0))
-		result = cannot_write(receiver, entry);
-	if (result < 0)
-		unlinkat(parent, passing, 0);
-	return result;
+	if (result > 0 && receiver->rules->vouch)
+		result = receiver->rules->vouch(receiver->channel->context) ?: 1;
+	if (result > 0 && take_name(receiver, parent, entry))
+		return 0;
+	if (result > 0)
+		cannot_write(receiver);
+	if (parent >= 0)
+		unlinkat(parent, receiver->passing_name, 0);
+	return result < 0 ? result : 0;
+}
+
+static bool open_folder(struct receiver *receiver, int parent, struct folder *folder)
+{
+	int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (receiver->place->follow && !receiver->depth ? 0 : O_NOFOLLOW);
+	const char *name = folder->entry.name;
+
+	folder->closed_mode = place_open_up(parent, name);
+	folder->fd = openat(parent, name, flags);
+	if (folder->fd >= 0)
+		return !receiver->rules->mirror || tree_list(folder->fd, &folder->listing);
+	if (errno != ENOENT && ((errno != ENOTDIR && errno != ELOOP) || unlinkat(parent, name, 0) < 0))
+		return false;
+	folder->is_new = true;
+	if (!mkdirat(parent, name, 0700) && place_give(parent, name, receiver->rules->owner))
+		folder->fd = openat(parent, name, flags);
+	return folder->fd >= 0;
 }
 
 static int enter_folder(struct receiver *receiver, int parent, const struct entry *entry)
 {
-	int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (receiver->place->follow && !receiver->depth ? 0 : O_NOFOLLOW);
-	struct folder folder = { .entry = *entry };
+	struct folder folder = { .entry = *entry, .fd = -1, .path_length = receiver->path.length };
 
 	if (receiver->depth == TREE_MAX_DEPTH)
 		return -EPROTO;
-	folder.fd = openat(parent, entry->name, flags);
-	folder.is_new = folder.fd < 0 && (errno == ENOENT || errno == ENOTDIR || errno == ELOOP);
-	if (folder.is_new && (errno == ENOENT || !unlinkat(parent, entry->name, 0)) &&
-	    !mkdirat(parent, entry->name, 0700) && set_owner(receiver, parent, entry->name))
-		folder.fd = openat(parent, entry->name, flags);
-	if (folder.fd < 0)
-		return cannot_write(receiver, entry);
+	if (parent >= 0 && !open_folder(receiver, parent, &folder))
+		cannot_write(receiver);
 	receiver->folders[receiver->depth++] = folder;
 	return 0;
 }
 
-static int leave_folder(struct receiver *receiver)
+static void prune(struct receiver *receiver, const struct folder *folder)
 {
-	const struct folder *folder = &receiver->folders[--receiver->depth];
+	for (size_t i = 0; i < folder->listing.count && !receiver->failure; i++) {
+		const char *name = tree_unclaimed(&folder->listing, i);
+
+		tree_path_set(&receiver->path, folder->path_length, name);
+		if (name && !tree_remove(&receiver->rules->filter, &receiver->path, folder->fd, name))
+			receiver->failure = error_errno(receiver->error, "cannot delete \"%s\"", receiver->path.text);
+	}
+}
+
+static void leave_folder(struct receiver *receiver, bool is_complete)
+{
+	struct folder *folder = &receiver->folders[--receiver->depth];
 	AUTO_CLOSE int fd = folder->fd;
 
-	if (folder->is_new && (fchmod(fd, folder->entry.mode) < 0 || futimens(fd, folder->entry.times) < 0))
-		return cannot_write(receiver, &folder->entry);
-	return 0;
+	if (is_complete)
+		prune(receiver, folder);
+	tree_listing_free(&folder->listing);
+	tree_path_set(&receiver->path, folder->path_length, NULL);
+	if (fd >= 0 && folder->closed_mode && fchmod(fd, folder->closed_mode & ALLPERMS) < 0)
+		cannot_write(receiver);
+	if (fd >= 0 && folder->is_new && is_complete &&
+	    (fchmod(fd, folder->entry.mode) < 0 || futimens(fd, folder->entry.times) < 0))
+		cannot_write(receiver);
+}
+
+/* Returns the directory that the entry goes into, or -1 if it is to be skipped. */
+static int find_parent(struct receiver *receiver, struct entry *entry)
+{
+	struct folder *folder;
+
+	if (!receiver->depth) {
+		memcpy(entry->name, receiver->place->name, sizeof(entry->name));
+		return receiver->place->parent;
+	}
+	folder = &receiver->folders[receiver->depth - 1];
+	tree_path_set(&receiver->path, folder->path_length, entry->name);
+	tree_claim(&folder->listing, entry->name);
+	return tree_excludes(&receiver->rules->filter, &receiver->path) ? -1 : folder->fd;
 }
 
 static int step(struct receiver *receiver)
 {
-	int parent = receiver->depth ? receiver->folders[receiver->depth - 1].fd : receiver->place->parent;
 	struct frame frame;
 	struct entry entry;
 	int result = next_frame(receiver, &frame);
 
 	if (result)
 		return result;
-	if (frame.type == FRAME_END && receiver->depth)
-		return leave_folder(receiver);
+	if (frame.type == FRAME_END && receiver->depth) {
+		leave_folder(receiver, true);
+		return 0;
+	}
 	if (!parse_entry(&frame, &entry) || (entry.type == FRAME_LINK && !receiver->depth))
 		return -EPROTO;
 	entry.mode &= ACCESSPERMS & receiver->rules->permissions;
-	if (!receiver->depth)
-		memcpy(entry.name, receiver->place->name, sizeof(entry.name));
-	return charge(receiver, TREE_ENTRY_COST)
-		       ?: (entry.type == FRAME_DIRECTORY ? enter_folder : write_leaf)(receiver, parent, &entry);
+	result = charge(receiver, TREE_ENTRY_COST);
+	if (result < 0)
+		return result;
+	return (entry.type == FRAME_DIRECTORY ? enter_folder : write_leaf)(receiver, find_parent(receiver, &entry),
+									   &entry);
 }
 
 int tree_receive(struct channel *channel, const struct place *place, struct tree_rules *rules, struct vmm_error *error)
 {
-	AUTO_FREE struct receiver *receiver = malloc(sizeof(*receiver));
+	AUTO_FREE struct receiver *receiver = calloc(1, sizeof(*receiver));
 	int result;
 
 	if (!receiver)
 		return error_no_memory(error);
-	*receiver = (struct receiver){ .channel = channel, .place = place, .rules = rules, .error = error };
-	snprintf(receiver->passing_name, sizeof(receiver->passing_name), ".vmm-%016lx", clock_now());
+	receiver->channel = channel;
+	receiver->place = place;
+	receiver->rules = rules;
+	receiver->error = error;
+	tree_path_init(&receiver->path, place->path);
+	place_passing_name(receiver->passing_name);
 	do
 		result = step(receiver);
 	while (!result && receiver->depth);
+	receiver->failure = result ?: receiver->failure;
 	while (receiver->depth)
-		close(receiver->folders[--receiver->depth].fd);
-	return result;
+		leave_folder(receiver, false);
+	return receiver->failure;
 }

@@ -1,247 +1,199 @@
 #include "cli/run/commands.h"
 
-#include <dirent.h>
-#include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "api/logger.h"
+#include "base/clock.h"
 #include "base/fd.h"
-#include "cli/run/keeper.h"
-#include "cli/run/session.h"
-#include "cli/run/template.h"
+#include "cli/run/service.h"
 #include "jail/seccomp.h"
 
-/* Mostly buffers, of which only what is used becomes memory. */
-struct run {
-	struct run_options options;
-	struct vmm_error error;
-	struct watch watch;
-	struct machine machine;
-	struct session session;
-};
+static struct session session = { .listener = LISTENER_NONE };
 
-static int fail(const struct vmm_error *error)
+static void give_name_up(UNUSED int signal)
 {
-	report("%s", error->message);
-	return RUN_FAILED;
+	listener_close(&session.listener);
 }
 
-/* Takes the connection fd, or the error that came instead. Only a confined thread reads what the guest sends. */
-static int converse(struct run *run, int fd)
+static int begin(const char *template_dir)
 {
-	if (fd >= 0 && !seccomp_confine(ROLE_RUN, &run->error))
-		return session_run(&run->session, fd);
-	fd_close(&fd);
-	return fail(&run->error);
+	int result = watch_open(&session.watch, &session.options, &session.listener, give_name_up, &session.error);
+
+	if (!result)
+		result = paths_open(&session.paths, &session.options, template_dir, &session.error);
+	return result < 0 ? run_report(&session.error) : 0;
 }
 
-static int begin(struct run *run)
+static int take_name(enum record_output output)
 {
-	return watch_open(&run->watch, &run->options, &run->error)
-		       ?: session_open(&run->session, &run->watch, &run->error);
+	struct listener *listener = &session.listener;
+	int result;
+
+	listener->record.header = (struct record_header){ .started_ns = clock_read(CLOCK_BOOTTIME),
+							  .pid = (uint32_t)getpid(),
+							  .grace_ms = watch_grace_ms(&session.watch),
+							  .output = output,
+							  .status = -1 };
+	result = listener_open(listener, session.options.name, &session.error);
+	return result ?: paths_allow_removal(&session.paths, listener->paths.folder, &session.error);
 }
 
-static int run_in_new_vm(struct run *run, bool for_template)
+static int run_detached(void)
 {
-	if (begin(run) < 0)
-		return fail(&run->error);
-	run->watch.machine = &run->machine;
-	return converse(run, machine_start(&run->machine, &run->options, for_template, &run->error));
+	int status;
+	int parent = service_detach(session.options.name, &status);
+
+	if (parent < 0)
+		return status;
+	status = begin(NULL);
+	if (!status && take_name(OUTPUT_KEPT) < 0)
+		status = run_report(&session.error);
+	return status ?: session_create(&session) ?: service_run(&session, parent);
 }
 
-/* Tells the parent that the VM is ready, and lets go of all that it could be waiting on. */
-static bool leave_parent(int parent)
+static int do_run(void)
 {
-	AUTO_CLOSE int null = open("/dev/null", O_RDWR | O_CLOEXEC);
-
-	for (int i = 0; i < STREAM_COUNT; i++)
-		dup2(null, i);
-	return !chdir("/") && write(parent, "", 1) == 1;
-}
-
-static int keep(struct run *run, int parent)
-{
-	struct keeper keeper;
 	int status;
 
-	/* Whatever else we inherited may be a pipe whose reader waits for its end. */
-	parent = dup2(parent, STREAM_COUNT);
-	fcntl(parent, F_SETFD, FD_CLOEXEC);
-	closefrom(parent + 1);
-	setsid();
-	status = keeper_open(&keeper, run->options.name, &run->error) < 0 ? fail(&run->error)
-									  : run_in_new_vm(run, false);
-	if (!status) {
-		fd_close(&run->session.channel.fd);
-		if (leave_parent(parent))
-			keeper_serve(&keeper, &run->watch);
-	}
-	keeper_close(&keeper);
-	return status;
+	if (session.options.detach)
+		return run_detached();
+	status = begin(NULL);
+	/* Many runs may have one hostname, and only the first is reached by it. */
+	if (!status && session.options.is_named)
+		take_name(OUTPUT_FOREGROUND);
+	return status ?: session_create(&session) ?: session_run(&session);
 }
 
-static int detach(struct run *run)
+static int save_template(void)
 {
-	int ready[2], status = 0;
-	pid_t child;
-	char byte;
+	struct vmm_outcome outcome;
+	struct vmm_job *job;
+	int result = vmm_sandbox_sync(session.sandbox, &job, &session.error);
 
-	if (pipe2(ready, O_CLOEXEC) < 0 || (child = fork()) < 0) {
-		report("cannot detach: %s", error_text(errno));
-		return RUN_FAILED;
-	}
-	close(ready[!child ? 0 : 1]);
-	if (!child)
-		return keep(run, ready[1]);
-	if (read(ready[0], &byte, 1) == 1)
-		return puts(run->options.name) < 0 ? RUN_FAILED : 0;
-	waitpid(child, &status, 0);
-	return WIFEXITED(status) && WEXITSTATUS(status) ? WEXITSTATUS(status) : RUN_FAILED;
+	if (!result)
+		result = watch_job(&session.watch, job, &outcome, &session.error);
+	if (!result)
+		result = vmm_pause(vmm_sandbox_vm(session.sandbox), &session.error);
+	if (!result)
+		result = vmm_sandbox_save(session.sandbox, session.options.operand, &session.error);
+	return result < 0 ? session_fail(&session, result, NULL) : 0;
 }
 
-static int do_run(struct run *run)
+static int do_template(void)
 {
-	return run->options.detach ? detach(run) : run_in_new_vm(run, false);
-}
-
-static int do_template(struct run *run)
-{
-	const char *folder = run->options.operand;
-	/* The guest's memory may hold secrets. */
-	bool is_new = !mkdir(folder, 0700);
-	AUTO_CLOSE int fd = is_new || errno == EEXIST ? open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
-	int status;
-
-	if (fd < 0) {
-		report("cannot make the directory \"%s\": %s", folder, error_text(errno));
-		return RUN_FAILED;
-	}
-	status = run_in_new_vm(run, true);
-	if (status && status != RUN_FAILED)
-		report("the warm-up ended with status %d, so no template was made", status);
-	status = status ?: session_settle(&run->session);
-	if (!status && template_save(run->machine.vm, folder, &run->error) < 0)
-		status = fail(&run->error);
-	if (status && is_new)
-		rmdir(folder);
-	return status;
-}
-
-static int do_exec(struct run *run)
-{
-	struct keeper_reply reply;
-	AUTO_CLOSE int fd = keeper_ask(run->options.operand, KEEPER_CONNECT, &reply, &run->error);
-
-	return fd < 0 || begin(run) < 0 ? fail(&run->error) : converse(run, fd_take(&fd));
-}
-
-static int perform(enum run_verb verb, int (*action)(struct run *run), int argc, char **argv)
-{
-	static struct run run;
-	int status = run_options_parse(&run.options, verb, argc, argv, &run.error);
+	int status = begin(session.options.operand) ?: session_create(&session);
 
 	if (status)
-		return status < 0 ? fail(&run.error) : 0;
-	if (run.options.no_seccomp)
-		seccomp_disable();
-	status = action(&run);
-	vmm_destroy(run.machine.vm);
-	tail_report(&run.machine.console, "console");
-	tail_report(&run.machine.network.passt_log, "passt");
-	return status;
+		return status;
+	status = session_run(&session);
+	if (status && status != VMM_STATUS_FAILED)
+		logger_report("the warm-up ended with status %d, so no template was made", status);
+	return status ?: save_template();
 }
 
-int run_main(int argc, char **argv)
+static int do_exec(void)
 {
-	return perform(VERB_RUN, do_run, argc, argv);
+	return begin(NULL) ?: session_attach(&session) ?: session_run(&session);
 }
 
-int template_main(int argc, char **argv)
+/* Makes the destination of the one copy a path inside the directory that it names. */
+static int aim_inside(struct strings *copy)
 {
-	return perform(VERB_TEMPLATE, do_template, argc, argv);
+	AUTO_FREE char *from = strdup(copy->items[0]);
+	AUTO_FREE char *folder = copy->items[--copy->count];
+	const char *slash = folder[strlen(folder) - 1] == '/' ? "" : "/";
+	int result = from ? strings_add(copy, &session.error, "%s%s%s", folder, slash, path_last_part(from))
+			  : error_no_memory(&session.error);
+
+	return result < 0 ? run_report(&session.error) : 0;
 }
 
-int exec_main(int argc, char **argv)
+/* Reading a directory as one file fails in a way of its own. */
+static int is_directory_in_guest(const char *path, int sink)
 {
-	return perform(VERB_EXEC, do_exec, argc, argv);
+	struct vmm_copy probe = { .size = sizeof(probe),
+				  .guest_path = path,
+				  .kind = VMM_COPY_STREAM,
+				  .fd = sink,
+				  .workdir = session.options.sandbox.workdir,
+				  .limit = 1 };
+	struct vmm_outcome outcome = { 0 };
+	struct vmm_job *job;
+	int result = vmm_sandbox_get(session.sandbox, &probe, &job, &session.error);
+
+	if (!result)
+		result = watch_job(&session.watch, job, &outcome, &session.error);
+	return result == -EMSGSIZE || outcome.refused ? result == -EISDIR : result;
 }
 
-static bool is_option(const char *word, const char *brief, const char *full)
+static int copy_into_vm(struct strings *copy)
 {
-	return word && (!strcmp(word, brief) || !strcmp(word, full));
-}
+	AUTO_CLOSE int sink = memfd_create("probe", MFD_CLOEXEC);
+	const char *to = copy->items[1];
+	int result = begin(NULL) ?: session_attach(&session);
 
-static int show_usage(char **argv, const char *usage)
-{
-	bool asked = is_option(argv[1], "-h", "--help");
-
-	fputs(usage, asked ? stdout : stderr);
-	return asked ? 0 : RUN_FAILED;
-}
-
-static int is_visible(const struct dirent *entry)
-{
-	return entry->d_name[0] != '.';
-}
-
-static int list_vm(const char *name, bool quiet)
-{
-	struct keeper_reply vm;
-	struct vmm_error error;
-	int result = keeper_ask(name, KEEPER_DESCRIBE, &vm, &error);
-
+	if (result)
+		return result;
+	result = to[strlen(to) - 1] == '/' ? 1 : is_directory_in_guest(to, sink);
 	if (result < 0)
-		return result == -ENOENT ? 0 : fail(&error);
-	if (quiet)
-		puts(name);
-	else
-		printf("%-20s %8u %4u %7luM %4lu:%02lu:%02lu\n", name, vm.pid, vm.cpus, vm.memory_mib, vm.up_s / 3600,
-		       vm.up_s / 60 % 60, vm.up_s % 60);
-	return 0;
+		return session_fail(&session, result, NULL);
+	return (result ? aim_inside(copy) : 0) ?: session_copy_in(&session);
 }
 
-int ps_main(int argc, char **argv)
+static int do_cp(void)
 {
-	bool quiet = is_option(argv[1], "-q", "--quiet");
-	AUTO_FREE struct dirent **entries = NULL;
-	struct vmm_error error;
-	char folder[256];
-	int count, status = 0;
+	struct strings *copy = &session.options.copy_out;
+	struct stat status;
+	const char *to;
+	int result = 0;
 
-	if (argc > (quiet ? 2 : 1))
-		return show_usage(
-			argv, "usage: vmm ps [-q]\n\nLists your detached VMs.\n\n  -q, --quiet  only their names\n");
-	if (keeper_folder(folder, sizeof(folder), &error) < 0)
-		return fail(&error);
-	count = scandir(folder, &entries, is_visible, alphasort);
-	if (count < 0) {
-		report("cannot read \"%s\": %s", folder, error_text(errno));
-		return RUN_FAILED;
-	}
-	if (!quiet)
-		printf("%-20s %8s %4s %8s %10s\n", "NAME", "PID", "CPUS", "MEMORY", "UP");
-	for (int i = 0; i < count; i++) {
-		status |= list_vm(entries[i]->d_name, quiet);
-		free(entries[i]);
-	}
+	if (!copy->count)
+		return copy_into_vm(&session.options.copy_in);
+	to = copy->items[1];
+	if (to[strlen(to) - 1] == '/' || (!stat(to, &status) && S_ISDIR(status.st_mode)))
+		result = aim_inside(copy);
+	return result ?: begin(NULL) ?: session_attach(&session) ?: session_copy_out(&session, 0);
+}
+
+static int perform(const struct syntax *syntax, int (*action)(void), char **argv)
+{
+	int status = run_options_parse(&session.options, syntax, argv, &session.error);
+
+	if (status < 0)
+		logger_report("%s", session.error.message);
+	if (status)
+		return status < 0 ? VMM_STATUS_FAILED : 0;
+	if (session.options.no_seccomp)
+		seccomp_disable();
+	status = action();
+	vmm_sandbox_destroy(session.sandbox);
+	if (!paths_close(&session.paths) && status != VMM_STATUS_TIMED_OUT)
+		status = VMM_STATUS_FAILED;
+	if (session.listener.record.header.state < RECORD_ENDED)
+		listener_note(&session.listener, RECORD_ENDED, status);
+	listener_close(&session.listener);
 	return status;
 }
 
-int stop_main(int argc, char **argv)
+int run_main(UNUSED int argc, char **argv)
 {
-	struct keeper_reply reply;
-	struct vmm_error error;
-	int status = 0;
+	return perform(&run_syntax, do_run, argv);
+}
 
-	if (argc < 2 || *argv[1] == '-')
-		return show_usage(
-			argv,
-			"usage: vmm stop NAME...\n\nEnds detached VMs at once. Whatever they have written is gone.\n");
-	for (int i = 1; i < argc; i++)
-		if (keeper_ask(argv[i], KEEPER_STOP, &reply, &error) < 0)
-			status = fail(&error);
-	return status;
+int template_main(UNUSED int argc, char **argv)
+{
+	return perform(&template_syntax, do_template, argv);
+}
+
+int exec_main(UNUSED int argc, char **argv)
+{
+	return perform(&exec_syntax, do_exec, argv);
+}
+
+int cp_main(UNUSED int argc, char **argv)
+{
+	return perform(&cp_syntax, do_cp, argv);
 }

@@ -1,59 +1,35 @@
-/* The command lines of run, template and exec. */
+/* The command lines of run, template, exec and cp. */
 #pragma once
 
-#include "agent/protocol.h"
+#include "cli/options.h"
+#include "cli/run/values.h"
 
-#define RUN_NAME_MAX 40
-
-enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4 };
-enum root_device { ROOT_AUTO, ROOT_PMEM, ROOT_BLOCK };
-enum net_kind { NET_NONE, NET_USER, NET_TAP };
-
-struct strings {
-	char **items; /* each allocated */
-	size_t count;
-};
-
-struct published_port {
-	struct in_addr address;
-	uint16_t host, guest;
-};
-
-struct net_options {
-	enum net_kind kind;
-	const char *tap;
-	struct agent_network tap_addresses;
-	bool allow_private;
-	size_t port_count;
-	struct published_port ports[64];
-};
+enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4, VERB_CP = 8 };
 
 struct run_options {
-	const char *operand; /* the template's directory, or the VM's name */
-	char **command;      /* ends with NULL, and may be empty */
+	const char *operand;        /* the template's directory, or the VM's name */
+	const char *const *command; /* ends with NULL, and may be empty */
 
-	const char *template;
-	const char *root;
-	const char *kernel;
-	const char *kernel_args;
-	enum root_device root_device;
-	uint32_t cpus;
-	uint64_t memory;
-	uint64_t disk_size;
-	struct net_options net;
-	char name[RUN_NAME_MAX + 1];
+	struct vmm_sandbox_options sandbox;
+	char name[VMM_SANDBOX_MAX_NAME + 1]; /* made up if sandbox.name was not given */
+	bool is_named;
 	bool detach;
 
-	struct strings environment;
-	const char *user;
-	const char *workdir;
-	struct strings copy_in, copy_out; /* in pairs: from, to */
-	uint64_t copy_out_limit;
+	struct strings environment, publish, exclude;
+	struct strings copy_in, copy_out;         /* in pairs: from, to */
+	const char *copy_in_name, *copy_out_name; /* what messages call them */
+	uint64_t copy_out_limit_mib;
 	uint64_t timeout_ns; /* 0 for none */
 	uint64_t grace_ns;
+	bool mirror;
 	bool tty;
 	bool no_seccomp;
 };
 
-/* Returns 1 if it has printed the help. What it allocates lasts as long as the process. */
-int run_options_parse(struct run_options *options, enum run_verb verb, int argc, char **argv, struct vmm_error *error);
+extern const struct syntax run_syntax, template_syntax, exec_syntax, cp_syntax;
+
+/* Returns 1 if it has printed the help. For cp, the operand is the VM's name and the one copy is as it was typed. */
+int run_options_parse(struct run_options *options, const struct syntax *syntax, char **argv, struct vmm_error *error);
+
+/* Prints an error of the library's, under the name of the option at fault. Returns VMM_STATUS_FAILED. */
+int run_report(const struct vmm_error *error);

@@ -1,280 +1,322 @@
 #include "cli/run/session.h"
 
-#include <fcntl.h>
-#include <signal.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/random.h>
-#include <sys/stat.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
 #include "cli/terminal.h"
+#include "jail/seccomp.h"
 
-static int open_source(struct place *place, const char *path, struct vmm_error *error)
+#define ANSWER_WAIT_NS (130 * NS_PER_S) /* a VM answers once its guest has booted */
+
+void session_report_console(char *text)
 {
-	struct stat status;
-	int result = place_open(place, path, 0, error);
+	char *rest;
 
-	if (!result && fstatat(place->parent, place->name, &status, AT_SYMLINK_NOFOLLOW) < 0)
-		return error_errno(error, "cannot read \"%s\"", path);
-	if (!result && S_ISLNK(status.st_mode))
-		return error_set(error, ELOOP, "\"%s\" is a symbolic link; name the real path", path);
-	return result;
+	for (const char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+		logger_report("console: %s", line);
 }
 
-/* What is there would be replaced, which nobody wants for /dev/null or a link of their own. */
-static int open_destination(struct place *place, const char *path, struct vmm_error *error)
+static void report_console(struct session *session)
 {
-	struct stat status;
-	int result = place_open(place, path, PLACE_CREATE, error);
+	char text[4 * KIB];
 
-	if (!result && !fstatat(place->parent, place->name, &status, AT_SYMLINK_NOFOLLOW) && !S_ISDIR(status.st_mode) &&
-	    !S_ISREG(status.st_mode))
-		return error_set(error, EINVAL, "\"%s\" is a symbolic link or a special file; name the real path",
-				 path);
-	return result;
+	vmm_sandbox_console(session->sandbox, text, sizeof(text));
+	session_report_console(text);
 }
 
-int session_open(struct session *session, struct watch *watch, struct vmm_error *error)
+int session_fail(struct session *session, int result, const struct vmm_outcome *outcome)
 {
-	const struct run_options *options = watch->options;
-	int result = 0;
+	if (result == -ECANCELED)
+		return session->watch.status;
+	run_report(&session->error);
+	if (session->sandbox && vmm_sandbox_check(session->sandbox, NULL) < 0)
+		report_console(session);
+	if (session->watch.status == VMM_STATUS_TIMED_OUT)
+		return VMM_STATUS_TIMED_OUT;
+	return outcome && result == -ENOEXEC ? (int)outcome->status : VMM_STATUS_FAILED;
+}
 
-	session->options = options;
-	session->watch = watch;
-	session->channel.fd = -1;
-	session->channel.wait = watch_wait;
-	session->channel.context = watch;
-	for (int i = 0; i < STREAM_COUNT; i++) {
-		session->streams[i].fd = -1;
-		session->streams[i].is_sink = i != STDIN_FILENO;
+static int confine_library_thread(void *context, enum vmm_thread role)
+{
+	const struct session *session = context;
+
+	return paths_confine(&session->paths, NULL) ?: seccomp_thread_start(NULL, role);
+}
+
+static int confine(struct session *session)
+{
+	return paths_confine(&session->paths, &session->error) ?: seccomp_confine(ROLE_RUN, &session->error);
+}
+
+/* The library reads no environment. Returns a path that fails if there is no such program. */
+static const char *find_passt(char *path, size_t size)
+{
+	const char *folders = getenv("PATH");
+
+	for (; folders && *folders; folders += strspn(folders, ":")) {
+		size_t length = strcspn(folders, ":");
+
+		snprintf(path, size, "%.*s/passt", (int)length, folders);
+		if (!access(path, X_OK))
+			break;
+		folders += length;
 	}
-
-	session->sources = calloc((options->copy_in.count + options->copy_out.count) / 2 + 1, sizeof(struct place));
-	if (!session->sources)
-		return error_no_memory(error);
-	session->destinations = session->sources + options->copy_in.count / 2;
-	for (size_t i = 0; i < options->copy_in.count / 2 && !result; i++)
-		result = error_prefix(error, open_source(&session->sources[i], options->copy_in.items[2 * i], error),
-				      "--copy-in");
-	for (size_t i = 0; i < options->copy_out.count / 2 && !result; i++)
-		result = error_prefix(
-			error, open_destination(&session->destinations[i], options->copy_out.items[2 * i + 1], error),
-			"--copy-out");
-	return result;
+	return *path ? path : NULL;
 }
 
-static int send_machine(struct session *session)
+static int await_guest(struct session *session)
 {
-	struct agent_machine machine = { .time_ns = clock_read(CLOCK_REALTIME),
-					 .network = session->watch->machine->network.guest };
+	struct vmm_sandbox *sandbox = session->sandbox;
+	int result =
+		watch_wait(&session->watch, vmm_sandbox_ready_fd(sandbox), vmm_sandbox_event_fd(sandbox), UINT64_MAX);
 
-	snprintf(machine.hostname, sizeof(machine.hostname), "%s", session->options->name);
-	if (getrandom(machine.seed, sizeof(machine.seed), 0) != sizeof(machine.seed))
-		return error_errno(&session->error, "cannot get random bytes for the guest");
-	return channel_send(&session->channel, FRAME_MACHINE, 0, &machine, sizeof(machine));
+	if (result == -ECANCELED && session->watch.status == VMM_STATUS_TIMED_OUT) {
+		logger_report("--timeout: the agent in the guest had not answered yet");
+		report_console(session);
+	}
+	return result > 0 ? vmm_sandbox_check(sandbox, &session->error) : result;
 }
 
-static int send_settings(struct channel *channel, const struct run_options *options)
+int session_create(struct session *session)
 {
-	int result = options->tty ? channel_send_string(channel, FRAME_ENV, 0, "TERM=xterm") : 0;
+	struct vmm_sandbox_options options = session->options.sandbox;
+	const char *temporary = getenv("TMPDIR");
+	const struct vmm_machine *machine;
+	char passt[PATH_MAX] = "";
+	int result;
 
-	if (!result && options->user)
-		result = channel_send_string(channel, FRAME_USER, 0, options->user);
-	if (!result && options->workdir)
-		result = channel_send_string(channel, FRAME_WORKDIR, 0, options->workdir);
-	for (size_t i = 0; i < options->environment.count && !result; i++)
-		result = channel_send_string(channel, FRAME_ENV, 0, options->environment.items[i]);
-	for (char **word = options->command; *word && !result; word++)
-		result = channel_send_string(channel, FRAME_ARGUMENT, 0, *word);
-	return result;
-}
-
-static int prepare(struct session *session)
-{
-	const struct strings *copies = &session->options->copy_in;
-	int result = channel_greet(&session->channel);
-
-	session->watch->phase = PHASE_PREPARING;
-	if (!result && session->watch->machine)
-		result = send_machine(session);
+	options.passt = options.net == VMM_SANDBOX_NET_USER ? find_passt(passt, sizeof(passt)) : NULL;
+	options.scratch_dir = temporary && *temporary ? temporary : NULL;
+	options.context = session;
+	options.thread_start = confine_library_thread;
+	options.paused = true;
+	result = vmm_sandbox_create(&options, &session->sandbox, &session->error);
 	if (!result)
-		result = send_settings(&session->channel, session->options);
-	for (size_t i = 0; i < copies->count && !result; i += 2) {
-		result = channel_send_string(&session->channel, FRAME_COPY_IN, 0, copies->items[i + 1])
-				 ?: tree_send(&session->channel, &session->sources[i / 2], &session->error);
-		error_prefix(&session->error, result, "--copy-in");
-	}
-	return result;
+		result = confine(session) ?: vmm_resume(vmm_sandbox_vm(session->sandbox), &session->error);
+	if (result < 0)
+		return session_fail(session, result, NULL);
+
+	machine = vmm_get_config(vmm_sandbox_vm(session->sandbox))->machine;
+	session->listener.record.header.cpus = machine->vcpu_count;
+	session->listener.record.header.memory_mib = machine->mem_size_mib;
+	listener_note(&session->listener, RECORD_STARTING, -1);
+	result = await_guest(session);
+	return result < 0 ? session_fail(session, result, NULL) : 0;
 }
 
-static int send_window_size(struct session *session, enum frame_type type, uint16_t value)
+/* Fills fds as listener_receive does. */
+static int ask_for_connection(struct session *session, int *fds, struct vmm_error *error)
 {
-	struct winsize size = { .ws_row = 24, .ws_col = 80 };
+	AUTO_CLOSE int fd = names_dial(&session->other, error);
+	const char *name = session->other.name;
+	int result;
 
-	if (session->options->tty && ioctl(STDIN_FILENO, TIOCGWINSZ, &size) < 0)
-		ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
-	session->watch->resized = false;
-	return channel_send(&session->channel, type, value, &size, sizeof(size));
+	if (fd < 0)
+		return fd;
+	/* A VM of release 1 waits for this. */
+	send(fd, "c", 1, MSG_NOSIGNAL);
+	result = watch_wait(&session->watch, fd, -1, clock_now() + ANSWER_WAIT_NS);
+	if (result == -ECANCELED && session->watch.status == VMM_STATUS_TIMED_OUT)
+		logger_report("--timeout: the VM named %s had not answered yet", name);
+	if (result < 0)
+		return result == -ETIME ? error_set(error, ETIME, "the VM named %s does not answer", name) : result;
+	if (listener_receive(fd, fds) <= 0)
+		return error_set(error, ENOENT, "the VM named %s has ended", name);
+	return fds[0] < 0 ? error_set(error, EAGAIN, "the VM named %s cannot take another command now", name) : 0;
 }
 
-static int pass_on_signals(struct session *session)
+static int connect_again(void *session, struct vmm_error *error)
 {
-	struct watch *watch = session->watch;
-	int result = 0;
+	int fds[2] = { -1, -1 };
+	int result = ask_for_connection(session, fds, error);
 
-	if (!channel_has_room(&session->channel))
-		return 0;
-	while (watch->pending_signals && !result) {
-		uint16_t number = (uint16_t)__builtin_ctzll(watch->pending_signals);
-
-		watch->pending_signals &= ~BIT(number);
-		result = channel_send(&session->channel, FRAME_SIGNAL, number, NULL, 0);
-	}
-	if (!result && watch->resized && session->options->tty)
-		result = send_window_size(session, FRAME_RESIZE, 0);
-	return result;
+	fd_close(&fds[1]);
+	return result ?: fds[0];
 }
 
-/* Acts on a frame that belongs to no stream. */
-static int take_outcome(struct session *session, const struct frame *frame)
+int session_attach(struct session *session)
 {
-	if (frame->type == FRAME_FAILURE && frame_string(frame) && frame->value >= RUN_FAILED &&
-	    frame->value <= RUN_NOT_FOUND) {
-		session->status = frame->value;
-		return error_set(&session->error, EREMOTE, "%s", frame->payload);
-	}
-	if (frame->type != FRAME_EXIT || frame->value > UINT8_MAX || session->watch->phase != PHASE_RUNNING)
-		return -EPROTO;
-	session->status = frame->value;
-	fd_close(&session->streams[STDIN_FILENO].fd);
-	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++)
-		session->streams[i].ending = true;
-	watch_command_ended(session->watch);
-	return 0;
+	struct vmm_sandbox_link link = { .size = sizeof(link), .connect = connect_again, .context = session };
+	int fds[2] = { -1, -1 };
+	int result = names_find(&session->other, session->options.operand, &session->error);
+
+	if (!result)
+		result = ask_for_connection(session, fds, &session->error) ?: confine(session);
+	link.connection = fds[0];
+	link.event_fd = fds[1];
+	if (!result)
+		result = vmm_sandbox_attach(&link, &session->sandbox, &session->error);
+	fd_close(&fds[0]);
+	fd_close(&fds[1]);
+	return result < 0 ? session_fail(session, result, NULL) : 0;
 }
 
-/* A reader that has gone is the command's to notice, by SIGPIPE. Output that is lost in any other way is our failure.
- */
-static int check_output(struct session *session)
+static void report_left_out(void *context, const char *path)
 {
-	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
-		int code = session->streams[i].error;
+	const struct run_options *options = context;
 
-		if (code == EPIPE || code == ECONNRESET || code == EIO)
-			watch_ask_end(session->watch, RUN_SIGNALLED + SIGPIPE);
-		else if (code)
-			return error_set(&session->error, code, "cannot write the command's output: %s",
-					 error_text(code));
-	}
-	return 0;
+	logger_report("%s: leaving out \"%s\", which is a root image or a part of a template", options->copy_in_name,
+		      path);
 }
 
-static bool is_relaying(const struct session *session)
+static struct vmm_copy describe_copy(struct session *session, const char *guest_path, const char *host_path, int folder)
 {
-	return session->watch->phase == PHASE_RUNNING || queue_length(&session->streams[STDOUT_FILENO].queue) ||
-	       queue_length(&session->streams[STDERR_FILENO].queue);
+	struct run_options *options = &session->options;
+
+	return (struct vmm_copy){
+		.size = sizeof(struct vmm_copy),
+		.guest_path = guest_path,
+		.host_path = host_path,
+		.kind = VMM_COPY_AT,
+		.fd = folder,
+		.user = options->sandbox.user,
+		.workdir = options->sandbox.workdir,
+		.exclude = strings_list(&options->exclude),
+		.left_out = report_left_out,
+		.context = options,
+		.mirror = options->mirror,
+	};
 }
 
-static int relay(struct session *session)
+/* The sandbox's failure, or another option's, is not the copy's. */
+static void blame_copy(struct session *session, int result, const char *name)
 {
-	struct frame frame;
-	int result = 0;
-
-	session->watch->moves_streams = true;
-	while (!result && is_relaying(session)) {
-		result = streams_next(session->streams, &session->channel, &frame);
-		if (result > 0)
-			result = take_outcome(session, &frame);
-		else if (!result)
-			result = pass_on_signals(session) ?: streams_serve(session->streams, &session->channel, NULL) ?: check_output(session);
-	}
-	session->watch->moves_streams = false;
-	interrupt_blocking_calls(false);
-	return result;
+	if (!session->error.field && !vmm_sandbox_check(session->sandbox, NULL) && result != -EPROTO &&
+	    result != -ECONNRESET)
+		error_prefix(&session->error, result, "%s", name);
 }
 
-static int run_command(struct session *session)
+int session_copy_in(struct session *session)
 {
-	const struct run_options *options = session->options;
-	bool in_background = options->detach || !*options->command;
-	int result = send_window_size(session, FRAME_START,
-				      in_background  ? START_BACKGROUND
-				      : options->tty ? START_TERMINAL
-						     : START_PIPES);
+	const struct strings *copies = &session->options.copy_in;
 
-	for (int i = 0; i < STREAM_COUNT && !in_background && !result; i++) {
-		session->streams[i].fd = fd_duplicate(i, &session->error);
-		result = session->streams[i].fd < 0 ? session->streams[i].fd : 0;
-	}
-	if (options->tty)
-		terminal_take(TERMINAL_RAW);
-	session->watch->phase = PHASE_RUNNING;
-	result = result ?: relay(session);
-	terminal_restore();
-	return result;
-}
+	for (size_t i = 0; i < copies->count; i += 2) {
+		struct vmm_copy copy = describe_copy(session, copies->items[i + 1], copies->items[i],
+						     session->paths.sources[i / 2].parent);
+		struct vmm_outcome outcome;
+		struct vmm_job *job;
+		int result = vmm_sandbox_put(session->sandbox, &copy, &job, &session->error);
 
-/* One that is missing does not keep the others in, nor hide the status of a command that failed. */
-static int copy_out(struct session *session)
-{
-	struct tree_rules rules = { session->options->copy_out_limit, ACCESSPERMS & ~S_IWOTH, (uid_t)-1, (gid_t)-1 };
-
-	for (size_t i = 0; i < session->options->copy_out.count / 2; i++) {
-		int result =
-			channel_send_string(&session->channel, FRAME_COPY_OUT, 0,
-					    session->options->copy_out.items[2 * i])
-				?: tree_receive(&session->channel, &session->destinations[i], &rules, &session->error);
-
-		if (result == -EMSGSIZE)
-			error_format(&session->error, NULL, 0, "there is more than %luM; raise --copy-out-limit",
-				     session->options->copy_out_limit / MIB);
-		if (result < 0 && result != -EREMOTE)
-			return error_prefix(&session->error, result, "--copy-out");
+		if (!result)
+			result = watch_job(&session->watch, job, &outcome, &session->error);
+		if (result == -ENOSPC)
+			error_prefix(&session->error, result, "--disk-size is too small");
 		if (result < 0) {
-			report("--copy-out: in the guest: %s", session->error.message);
-			session->status = session->status ?: RUN_FAILED;
+			blame_copy(session, result, session->options.copy_in_name);
+			return session_fail(session, result, NULL);
 		}
 	}
 	return 0;
 }
 
-static int conclude(struct session *session, int result)
+static int get(struct session *session, size_t index, uint64_t *budget, struct vmm_outcome *outcome)
 {
-	struct watch *watch = session->watch;
+	const struct run_options *options = &session->options;
+	char *const *paths = options->copy_out.items + 2 * index;
+	struct vmm_copy copy = describe_copy(session, paths[0], paths[1], paths_destination(&session->paths, index));
+	struct vmm_job *job;
+	int result;
 
-	if (result == -ECONNRESET)
-		watch_connection_lost(watch);
-	if (watch->has_given_up && *watch->error.message)
-		report("%s", watch->error.message);
-	if (watch->has_given_up)
-		return watch->status;
-
-	if (result == -EPROTO)
-		report("the guest has broken the agent's protocol");
-	else if (result == -EPROTONOSUPPORT)
-		report("the agent in this guest is from another release of vmm; make the template or the VM again");
-	else if (result < 0)
-		report("%s", *session->error.message ? session->error.message : error_text(-result));
-	if (watch->status == RUN_TIMED_OUT || watch->killed)
-		return watch->status;
-	return result < 0 && result != -EREMOTE ? RUN_FAILED : session->status;
+	copy.limit = max_u64(*budget, 1);
+	result = vmm_sandbox_get(session->sandbox, &copy, &job, &session->error);
+	if (!result)
+		result = watch_job(&session->watch, job, outcome, &session->error);
+	*budget -= min_u64(*budget, outcome->bytes);
+	if (result == -EMSGSIZE)
+		error_format(&session->error, NULL, 0, "there is more than %luM; raise --copy-out-limit",
+			     options->copy_out_limit_mib);
+	if (result == -ECANCELED && session->watch.grace_end && clock_now() >= session->watch.grace_end)
+		logger_report("%s: the grace period ended first; a longer --grace may help", options->copy_out_name);
+	blame_copy(session, result, options->copy_out_name);
+	return result;
 }
 
-int session_run(struct session *session, int fd)
+/* One that fails does not keep the others in. One that is missing does not hide the status of a command that failed. */
+int session_copy_out(struct session *session, int status)
 {
-	session->channel.fd = fd;
-	return conclude(session, prepare(session) ?: run_command(session) ?: copy_out(session));
+	uint64_t budget = session->options.copy_out_limit_mib * MIB;
+
+	session->watch.phase = PHASE_FINISHING;
+	for (size_t i = 0; i < session->paths.destination_count; i++) {
+		struct vmm_outcome outcome = { 0 };
+		int result = get(session, i, &budget, &outcome);
+		int failure = result < 0 ? session_fail(session, result, NULL) : 0;
+
+		status = failure && !(status && outcome.refused) ? failure : status;
+		if (result == -ECANCELED || result == -EMSGSIZE || result == -EPROTO || result == -ECONNRESET ||
+		    (result < 0 && vmm_sandbox_check(session->sandbox, NULL) < 0))
+			break;
+	}
+	return session->watch.status == VMM_STATUS_TIMED_OUT ? VMM_STATUS_TIMED_OUT : status;
 }
 
-int session_settle(struct session *session)
+struct vmm_command session_command(const struct session *session)
 {
-	struct frame frame;
-	int result = channel_send(&session->channel, FRAME_SYNC, 0, NULL, 0) ?: channel_receive(&session->channel, &frame) ?: -EPROTO;
+	const struct run_options *options = &session->options;
+	/* A sandbox of our own has them as its defaults. But a terminal sets TERM, and the user's word comes after
+	 * that. */
+	bool needs_settings = !vmm_sandbox_vm(session->sandbox) || options->tty;
 
-	fd_close(&session->channel.fd);
-	return conclude(session, result == -ECONNRESET ? 0 : result);
+	return (struct vmm_command){
+		.size = sizeof(struct vmm_command),
+		.argv = options->command,
+		.env = needs_settings ? options->sandbox.env : NULL,
+		.user = options->sandbox.user,
+		.workdir = options->sandbox.workdir,
+		.stdin_fd = -1,
+		.stdout_fd = -1,
+		.stderr_fd = -1,
+		.grace_ms = watch_grace_ms(&session->watch),
+		.tty = options->tty,
+	};
+}
+
+static int run_command(struct session *session, struct vmm_outcome *outcome)
+{
+	struct vmm_command command = session_command(session);
+	struct watch *watch = &session->watch;
+	int result;
+
+	command.stdin_fd = STDIN_FILENO;
+	command.stdout_fd = STDOUT_FILENO;
+	command.stderr_fd = STDERR_FILENO;
+	if (watch->timeout_end != UINT64_MAX)
+		command.timeout_ms = (watch->timeout_end - min_u64(watch->timeout_end, clock_now())) / NS_PER_MS + 1;
+	if (command.tty) {
+		watch_terminal_size(&command.rows, &command.columns);
+		terminal_take(TERMINAL_RAW);
+	}
+	result = vmm_sandbox_spawn(session->sandbox, &command, &watch->command, &session->error);
+	watch->phase = PHASE_COMMAND;
+	if (!result)
+		result = watch_job(watch, watch->command, outcome, &session->error);
+	terminal_restore();
+	if (outcome->cut_short)
+		watch_start_grace(watch, outcome->timed_out ? VMM_STATUS_TIMED_OUT : (int)outcome->status ?: VMM_STATUS_FAILED);
+	if (!result && outcome->stopped && outcome->status > VMM_STATUS_SIGNALLED)
+		return error_set(&session->error, ESHUTDOWN, "the VM was stopped");
+	return result;
+}
+
+int session_run(struct session *session)
+{
+	struct vmm_outcome outcome = { 0 };
+	int result = session_copy_in(session);
+
+	if (result)
+		return result;
+	session->listener.sandbox = session->sandbox;
+	listener_note(&session->listener, RECORD_RUNNING, -1);
+	result = *session->options.command ? run_command(session, &outcome) : 0;
+	if (result < 0)
+		return session_fail(session, result, &outcome);
+	if (outcome.out_of_memory)
+		logger_report(SESSION_OUT_OF_MEMORY);
+	return session_copy_out(session, (int)outcome.status);
 }

@@ -1,26 +1,40 @@
-/* The host's side of a session with the agent (agent/protocol.h). */
+/* One use of a sandbox by the command line, step by step. Each step reports its own failure, and returns 0 or the exit
+ * status to end with. */
 #pragma once
 
+#include "cli/run/paths.h"
 #include "cli/run/watch.h"
 
-/* Starts zeroed. */
 struct session {
-	const struct run_options *options;
-	struct watch *watch;
-	struct place *sources;      /* one for each --copy-in */
-	struct place *destinations; /* one for each --copy-out */
-	int status;
+	struct run_options options;
+	struct paths paths;
+	struct watch watch;
+	struct listener listener;
+	struct name_paths other; /* of the VM that it is attached to */
+	struct vmm_sandbox *sandbox;
 	struct vmm_error error;
-	struct channel channel;
-	struct stream streams[STREAM_COUNT];
 };
 
-/* Opens the host's side of each copy, before the guest can have a say in where its path leads. */
-int session_open(struct session *session, struct watch *watch, struct vmm_error *error);
+/* Either of these comes first. Both confine the process. */
+int session_create(struct session *session);
+int session_attach(struct session *session);
 
-/* Takes the connection fd and does all that the options ask: the machine if it is the watch's, files in, the command,
- * files out. Reports what goes wrong, and returns the exit status. */
-int session_run(struct session *session, int fd);
+int session_copy_in(struct session *session);
 
-/* Ends a session that gave 0 in a way that leaves the guest fit for a snapshot. Returns the exit status. */
-int session_settle(struct session *session);
+/* Copies in, runs the command in the foreground, and copies out. Returns the command's status too. */
+int session_run(struct session *session);
+
+/* Takes the status so far, and returns the new one. */
+int session_copy_out(struct session *session, int status);
+
+/* The command that the options describe, with no streams. */
+struct vmm_command session_command(const struct session *session);
+
+/* Reports session->error for a result of the library's or the watch's. outcome may be NULL. */
+int session_fail(struct session *session, int result, const struct vmm_outcome *outcome);
+
+/* Prints lines of the guest's console. It changes the text. */
+void session_report_console(char *text);
+
+/* Says so if the command lacked memory. */
+#define SESSION_OUT_OF_MEMORY "the guest ran out of memory, and its kernel killed a process; --memory gives it more"

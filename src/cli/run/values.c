@@ -1,7 +1,7 @@
 #include "cli/run/values.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
+#include <jansson.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,21 +9,12 @@
 #include "base/clock.h"
 
 #define DURATION_MAX_S 1e9
+#define VARIABLE_FILE_MAX_BYTES MIB
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static bool is_digit(char character)
 {
 	return isdigit((unsigned char)character);
-}
-
-int value_number(const char *text, uint32_t least, uint32_t most, uint32_t *number, struct vmm_error *error)
-{
-	char *end;
-	unsigned long long value = strtoull(text, &end, 10);
-
-	if (!is_digit(*text) || *end || value < least || value > most)
-		return error_set(error, EINVAL, "\"%s\" is not a number from %u to %u", text, least, most);
-	*number = (uint32_t)value;
-	return 0;
 }
 
 int value_size(const char *text, uint64_t least, uint64_t most, uint64_t *bytes, struct vmm_error *error)
@@ -52,23 +43,9 @@ int value_duration(const char *text, uint64_t *ns, struct vmm_error *error)
 	return 0;
 }
 
-int value_name(const char *text, struct vmm_error *error)
+int strings_add(struct strings *list, struct vmm_error *error, const char *format, ...)
 {
-	size_t length = 0;
-
-	while (isalnum((unsigned char)text[length]) || (length && text[length] && strchr("-_.", text[length])))
-		length++;
-	if (!length || text[length] || length > RUN_NAME_MAX)
-		return error_set(
-			error, EINVAL,
-			"\"%s\" is not a name: use up to %d letters and digits, and after the first also - _ .", text,
-			RUN_NAME_MAX);
-	return 0;
-}
-
-PRINTF(3, 4) static int append(struct strings *list, struct vmm_error *error, const char *format, ...)
-{
-	char **items = reallocarray(list->items, list->count + 1, sizeof(*items));
+	char **items = reallocarray((void *)list->items, list->count + 2, sizeof(char *));
 	va_list arguments;
 	int length;
 
@@ -80,8 +57,8 @@ PRINTF(3, 4) static int append(struct strings *list, struct vmm_error *error, co
 	va_end(arguments);
 	if (length < 0)
 		return error_no_memory(error);
-	list->count++;
-	return (size_t)length < FRAME_MAX_BYTES ? 0 : error_set(error, E2BIG, "the value is longer than Linux allows");
+	items[++list->count] = NULL;
+	return 0;
 }
 
 int value_variable(const char *text, struct strings *environment, struct vmm_error *error)
@@ -92,29 +69,52 @@ int value_variable(const char *text, struct strings *environment, struct vmm_err
 	if (!name_length || (text[name_length] && text[name_length] != '='))
 		return error_set(error, EINVAL, "\"%s\" is neither NAME=VALUE nor NAME", text);
 	if (text[name_length])
-		return append(environment, error, "%s", text);
-	return inherited ? append(environment, error, "%s=%s", text, inherited) : 0;
+		return strings_add(environment, error, "%s", text);
+	return inherited ? strings_add(environment, error, "%s=%s", text, inherited) : 0;
+}
+
+/* The file may be a pipe. text has room for one byte more than the limit, and a NUL. */
+static int read_text(const char *path, char *text, struct vmm_error *error)
+{
+	FILE *file = fopen(path, "re");
+	json_auto_t *as_utf8 = NULL;
+	size_t length;
+	int result;
+
+	if (!file)
+		return error_errno(error, "cannot open \"%s\"", path);
+	length = fread(text, 1, VARIABLE_FILE_MAX_BYTES + 1, file);
+	result = ferror(file) ? error_errno(error, "cannot read \"%s\"", path) : 0;
+	fclose(file);
+	if (result < 0)
+		return result;
+	if (length > VARIABLE_FILE_MAX_BYTES)
+		return error_set(error, EFBIG, "\"%s\" is larger than %lu MiB", path, VARIABLE_FILE_MAX_BYTES / MIB);
+	text[length] = '\0';
+	as_utf8 = json_string(text);
+	if (!as_utf8 || strlen(text) != length)
+		return error_set(error, EILSEQ, "\"%s\" is not UTF-8 text; save it in that encoding", path);
+	return 0;
 }
 
 int value_variable_file(const char *path, struct strings *environment, struct vmm_error *error)
 {
-	FILE *file = fopen(path, "re");
-	AUTO_FREE char *line = NULL;
-	size_t size = 0;
-	int result = 0;
+	AUTO_FREE char *text = malloc(VARIABLE_FILE_MAX_BYTES + 2);
+	int result = text ? read_text(path, text, error) : error_no_memory(error);
+	char *next = text;
 
-	if (!file)
-		return error_errno(error, "cannot open \"%s\"", path);
-	for (size_t number = 1; !result && getline(&line, &size, file) > 0; number++) {
-		char *text = line + strspn(line, " \t");
+	for (size_t number = 1; !result && *next; number++) {
+		char *line = next + strspn(next, " \t");
+		char *end = line + strcspn(line, "\r\n");
 
-		text[strcspn(text, "\r\n")] = '\0';
-		if (*text && *text != '#')
-			result = error_prefix(error, value_variable(text, environment, error), "%s:%zu", path, number);
+		next = end + (end[0] == '\r' && end[1] == '\n' ? 2 : *end != '\0');
+		*end = '\0';
+		/* Files that were joined have one further down too. */
+		if (!strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
+			line += strlen(BYTE_ORDER_MARK) + strspn(line + strlen(BYTE_ORDER_MARK), " \t");
+		if (*line && *line != '#')
+			result = error_prefix(error, value_variable(line, environment, error), "%s:%zu", path, number);
 	}
-	if (ferror(file))
-		result = error_errno(error, "cannot read \"%s\"", path);
-	fclose(file);
 	return result;
 }
 
@@ -124,6 +124,16 @@ static bool stays_below(const char *path)
 		if ((dots == path || dots[-1] == '/') && (!dots[2] || dots[2] == '/'))
 			return false;
 	return *path != '/';
+}
+
+const char *path_last_part(char *path)
+{
+	char *last;
+
+	for (size_t length = strlen(path); length > 1 && path[length - 1] == '/';)
+		path[--length] = '\0';
+	last = basename(path);
+	return *last && strcmp(last, "..") != 0 ? last : ".";
 }
 
 int value_copy(const char *text, struct strings *copies, struct vmm_error *error)
@@ -140,62 +150,9 @@ int value_copy(const char *text, struct strings *copies, struct vmm_error *error
 		*to++ = '\0';
 	if (!*from || (to && !*to))
 		return error_set(error, EINVAL, "\"%s\" is neither FROM nor FROM:TO", text);
-	result = append(copies, error, "%s", from);
-	for (size_t length = strlen(from); length > 1 && from[length - 1] == '/';)
-		from[--length] = '\0';
-	last = basename(from);
-	if (!*last || !strcmp(last, ".."))
-		last = ".";
+	result = strings_add(copies, error, "%s", from);
+	last = path_last_part(from);
 	if (!to)
-		return result ?: append(copies, error, "%s", stays_below(from) ? from : last);
-	return result ?: append(copies, error, "%s%s", to, to[strlen(to) - 1] == '/' ? last : "");
-}
-
-int value_address(const char *text, struct in_addr *address, struct vmm_error *error)
-{
-	return inet_pton(AF_INET, text, address) == 1 ? 0
-						      : error_set(error, EINVAL, "\"%s\" is not an IPv4 address", text);
-}
-
-int value_subnet(const char *text, struct agent_network *network, struct vmm_error *error)
-{
-	AUTO_FREE char *address = strndup(text, strcspn(text, "/"));
-	const char *slash = strchr(text, '/');
-	uint32_t bits = 32;
-	int result;
-
-	if (!address || !slash)
-		return error_set(error, EINVAL, "\"%s\" is not an address with its prefix, such as 10.0.0.2/24", text);
-	result = value_address(address, &network->address, error) ?: value_number(slash + 1, 1, 32, &bits, error);
-	network->netmask.s_addr = htonl(UINT32_MAX << (32 - bits));
-	return result;
-}
-
-int value_port(const char *text, struct net_options *net, struct vmm_error *error)
-{
-	AUTO_FREE char *copy = strdup(text);
-	struct in_addr address = { htonl(INADDR_LOOPBACK) };
-	char *guest = copy, *host, *protocol;
-	uint32_t host_port = 0, guest_port = 0;
-	int result = 0;
-
-	if (!copy)
-		return error_no_memory(error);
-	protocol = strchr(copy, '/');
-	if (protocol && strcmp(protocol, "/tcp") != 0)
-		return error_set(error, EINVAL, "only TCP ports can be published, and \"%s\" is not one", text);
-	copy[strcspn(copy, "/")] = '\0';
-	host = strsep(&guest, ":");
-	if (guest && strchr(guest, ':')) {
-		result = value_address(host, &address, error);
-		host = strsep(&guest, ":");
-	}
-	result = result ?: value_number(host, 1, UINT16_MAX, &host_port, error)
-				?: value_number(guest ? guest : host, 1, UINT16_MAX, &guest_port, error);
-	if (result < 0)
-		return result;
-	if (net->port_count == ARRAY_SIZE(net->ports))
-		return error_set(error, E2BIG, "at most %zu ports can be published", ARRAY_SIZE(net->ports));
-	net->ports[net->port_count++] = (struct published_port){ address, (uint16_t)host_port, (uint16_t)guest_port };
-	return 0;
+		return result ?: strings_add(copies, error, "%s", stays_below(from) ? from : last);
+	return result ?: strings_add(copies, error, "%s%s", to, to[strlen(to) - 1] == '/' ? last : "");
 }

@@ -1,18 +1,26 @@
-/* The values that options take. A message says what was expected; the caller adds the option's name. */
+/* The values that options take. A message says what was expected; the parser adds the option's name. */
 #pragma once
 
-#include "cli/run/options.h"
+#include "base/error.h"
 
-int value_number(const char *text, uint32_t least, uint32_t most, uint32_t *number, struct vmm_error *error);
+/* Starts zeroed. What it allocates lasts as long as the process. */
+struct strings {
+	char **items; /* ends with NULL, unless it is NULL */
+	size_t count;
+};
+
+int strings_add(struct strings *list, struct vmm_error *error, const char *format, ...) PRINTF(3, 4);
+
+static inline const char *const *strings_list(const struct strings *list)
+{
+	return (const char *const *)list->items;
+}
 
 /* "512M" or "4G": a whole number of mebibytes. */
 int value_size(const char *text, uint64_t least, uint64_t most, uint64_t *bytes, struct vmm_error *error);
 
 /* "90", "1.5s", "10m" or "2h". */
 int value_duration(const char *text, uint64_t *ns, struct vmm_error *error);
-
-/* A VM's name is also its hostname and its socket's. */
-int value_name(const char *text, struct vmm_error *error);
 
 /* "NAME=VALUE", or "NAME" for the value that it has here. */
 int value_variable(const char *text, struct strings *environment, struct vmm_error *error);
@@ -21,10 +29,5 @@ int value_variable_file(const char *path, struct strings *environment, struct vm
 /* "FROM[:TO]", appended as two strings. */
 int value_copy(const char *text, struct strings *copies, struct vmm_error *error);
 
-/* "[ADDRESS:]HOST_PORT:GUEST_PORT", or one port for both. */
-int value_port(const char *text, struct net_options *net, struct vmm_error *error);
-
-int value_address(const char *text, struct in_addr *address, struct vmm_error *error);
-
-/* "ADDRESS/BITS". */
-int value_subnet(const char *text, struct agent_network *network, struct vmm_error *error);
+/* Cuts the slashes off a path's end, and returns its last part; "." if it has no name of its own. */
+const char *path_last_part(char *path);

@@ -1,46 +1,46 @@
-/* All waiting of a run goes through here, so that signals, the clock and the VM's end are never missed, whatever the
- * guest does or leaves undone. */
+/*
+ * All waiting of a run goes through here, so that no signal, deadline or client of a named VM is missed.
+ *
+ *	what the run waits for	a signal that ends			--timeout
+ *	PHASE_PREPARING		gives up at once			gives up at once
+ *	PHASE_COMMAND		goes to the command, with a grace	is the library's to keep
+ *	PHASE_FINISHING		gives up at once			starts the grace period, and then gives up
+ *
+ * SIGUSR1 and SIGUSR2 go to the command if there is one, and are otherwise ignored.
+ */
 #pragma once
 
-#include "cli/run/machine.h"
+#include "cli/run/listener.h"
+#include "cli/run/options.h"
 
-enum watch_phase {
-	PHASE_BOOTING,   /* the agent has not spoken yet */
-	PHASE_PREPARING, /* there is no command to pass a signal to, so a signal ends the run at once */
-	PHASE_RUNNING,
-	PHASE_FINISHING, /* the command has ended; as PHASE_PREPARING, but the timeout leaves a grace period */
-};
+enum watch_phase { PHASE_PREPARING, PHASE_COMMAND, PHASE_FINISHING };
 
 struct watch {
-	const struct run_options *options;
-	struct machine *machine; /* NULL if the VM is another process's */
-	int signals;
+	struct listener *listener;
+	struct vmm_job *command; /* or NULL */
 	enum watch_phase phase;
-	bool moves_streams; /* the caller reads and writes descriptors that may block */
-
-	uint64_t started;
-	uint64_t grace_end; /* 0 until something has asked for the end */
-	int status;         /* what that was, as an exit status */
-	bool killed;        /* the command has outlasted its grace */
-	bool has_given_up;
-
-	/* For the session to pass on, and clear. */
-	uint64_t pending_signals; /* bit n: signal n */
-	bool resized;
-
-	struct vmm_error error; /* why it gave up; empty if the status says it all */
+	int signals;
+	uint64_t timeout_end; /* UINT64_MAX for none */
+	uint64_t grace_end;   /* 0 unless the grace period has begun */
+	uint64_t grace_ns;    /* `vmm stop` can change it */
+	int status;           /* after -ECANCELED: the exit status that says why */
 };
 
-/* Takes over the process's signals. Call it before there are threads. */
-int watch_open(struct watch *watch, const struct run_options *options, struct vmm_error *error);
+/* Takes over the process's signals. Call it before there are threads. cleanup is as for process_catch_signals. */
+int watch_open(struct watch *watch, const struct run_options *options, struct listener *listener,
+	       void (*cleanup)(int signal), struct vmm_error *error);
 
-/* For channel.wait. Returns -ECANCELED once it has given up. */
-int watch_wait(void *context, struct pollfd *fds, size_t count);
+/* Waits until one of two descriptors is readable, and returns which: 0 or 1. Either may be -1. Returns -ECANCELED once
+ * it has given up, and -ETIME at the deadline, which may be UINT64_MAX. */
+int watch_wait(struct watch *watch, int first, int second, uint64_t deadline);
 
-/* Starts the grace period, unless it has begun. */
-void watch_ask_end(struct watch *watch, int status);
+/* Waits for a job and releases it. Returns as vmm_sandbox_wait does, or -ECANCELED. */
+int watch_job(struct watch *watch, struct vmm_job *job, struct vmm_outcome *outcome, struct vmm_error *error);
 
-void watch_command_ended(struct watch *watch);
+/* Starts the grace period, unless it has begun. status is what to end with if that runs out. */
+void watch_start_grace(struct watch *watch, int status);
 
-/* Gives up because the connection to the agent is gone, with the best reason to be had. */
-int watch_connection_lost(struct watch *watch);
+uint32_t watch_grace_ms(const struct watch *watch);
+
+/* Our terminal's size, or the usual one. */
+void watch_terminal_size(uint16_t *rows, uint16_t *columns);

@@ -67,6 +67,6 @@ def private_names() -> Iterator[Path]:
         try:
             yield sockets
         finally:
-            if left := os.listdir(sockets):
-                call("stop", *left)
+            if left := {name.removeprefix(".") for name in os.listdir(sockets)}:
+                call("stop", "--grace", 0, *left)
             os.environ["XDG_RUNTIME_DIR"] = earlier

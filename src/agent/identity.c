@@ -139,7 +139,7 @@ static int configure_network(const struct agent_network *network, struct vmm_err
 	return 0;
 }
 
-int machine_prepare(const struct agent_machine *machine, struct vmm_error *error)
+int identity_set(const struct agent_machine *machine, struct vmm_error *error)
 {
 	struct timespec now = clock_timespec(machine->time_ns);
 

@@ -14,7 +14,7 @@
  * over whatever arrives there, the host's loopback traffic included. So a datagram comes in only from an address and
  * port to which the guest has sent one.
  */
-#include "cli/run/filter.h"
+#include "sandbox/filter.h"
 
 #include <netinet/icmp6.h>
 #include <netinet/if_ether.h>
@@ -127,7 +127,7 @@ static bool may_reach(const struct filter *filter, struct in6_addr address)
 	for (size_t i = 0; i < ARRAY_SIZE(scopes); i++)
 		if (in_range(&scopes[i].range, &address))
 			return scopes[i].reach == PUBLIC ||
-			       (scopes[i].reach == PRIVATE && filter->options->allow_private);
+			       (scopes[i].reach == PRIVATE && filter->settings->allow_private);
 	return false;
 }
 
@@ -152,8 +152,8 @@ static bool is_published_reply(const struct filter *filter, const struct packet 
 	if (packet->protocol != IPPROTO_TCP || packet->length < sizeof(tcp) || !in_range(&mapped, &packet->destination))
 		return false;
 	memcpy(&tcp, packet->payload, sizeof(tcp));
-	for (size_t i = 0; i < filter->options->port_count; i++)
-		if (filter->options->ports[i].guest == ntohs(tcp.source))
+	for (size_t i = 0; i < filter->settings->port_count; i++)
+		if (filter->settings->ports[i].guest == ntohs(tcp.source))
 			return tcp.ack || (tcp.rst && !tcp.syn);
 	return false;
 }

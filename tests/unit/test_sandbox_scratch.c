@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
-#include "cli/run/scratch.h"
+#include "sandbox/scratch.h"
 
 #include <cmocka.h>
 

@@ -1,4 +1,4 @@
-#include "cli/run/network.h"
+#include "sandbox/network.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <linux/rtnetlink.h>
@@ -27,6 +28,8 @@
 
 #define PASST_MTU 65520
 #define PASST_START_MS 60000
+#define PASST_END_MS 1000
+#define PASST_DEFAULT "/usr/bin/passt"
 
 static void note_route(struct network *network, struct nlmsghdr *message)
 {
@@ -105,16 +108,16 @@ static int check_port(const struct published_port *port, struct vmm_error *error
 
 	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) < 0 ||
 	    bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0)
-		return error_errno(error, "--publish: cannot listen on %s:%u", inet_ntoa(port->address), port->host);
+		return error_field_errno(error, "publish", "cannot listen on %s:%u", inet_ntoa(port->address),
+					 port->host);
 	return 0;
 }
 
-static int spawn(char **argv, int socket, int log, struct vmm_error *error)
+static int spawn(pid_t *pid, const char *program, char **argv, int socket, int log, struct vmm_error *error)
 {
 	posix_spawn_file_actions_t actions;
 	posix_spawnattr_t attributes;
 	sigset_t none;
-	pid_t pid;
 	int code;
 
 	posix_spawn_file_actions_init(&actions);
@@ -128,15 +131,16 @@ static int spawn(char **argv, int socket, int log, struct vmm_error *error)
 	posix_spawnattr_init(&attributes);
 	posix_spawnattr_setsigmask(&attributes, &none);
 	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
-	code = posix_spawnp(&pid, argv[0], &actions, &attributes, argv, environ);
+	code = posix_spawn(pid, program, &actions, &attributes, argv, (char *[]){ NULL });
 	posix_spawnattr_destroy(&attributes);
 	posix_spawn_file_actions_destroy(&actions);
-	return code ? error_set(error, code, "--net user: cannot run passt (%s); install the package passt",
-				error_text(code))
-		    : 0;
+	if (code)
+		return error_field(error, "net", code, "cannot run passt (%s); install the package passt",
+				   error_text(code));
+	return 0;
 }
 
-static int spawn_passt(struct network *network, int socket, struct vmm_error *error)
+static int spawn_passt(struct network *network, const char *program, int socket, struct vmm_error *error)
 {
 	/* clang-format off */
 	static char *const always[] = {
@@ -145,7 +149,7 @@ static int spawn_passt(struct network *network, int socket, struct vmm_error *er
 	};
 	/* clang-format on */
 	static char *const ipv6[] = { "--address", GUEST6, "--gateway", GATEWAY6, "--dns-forward", DNS6 };
-	const struct net_options *options = network->filter.options;
+	const struct net_settings *options = &network->settings;
 	char ports[ARRAY_SIZE(options->ports)][sizeof("--tcp-ports=255.255.255.255/65535:65535")];
 	char *argv[ARRAY_SIZE(always) + ARRAY_SIZE(ipv6) + ARRAY_SIZE(ports) + 1] = { 0 };
 	char **next = mempcpy(argv, always, sizeof(always));
@@ -165,7 +169,16 @@ static int spawn_passt(struct network *network, int socket, struct vmm_error *er
 			 port->guest);
 		*next++ = ports[i];
 	}
-	return log < 0 ? log : spawn(argv, socket, log, error);
+	return log < 0 ? log : spawn(&network->passt, program, argv, socket, log, error);
+}
+
+int network_blame_passt(struct network *network, const char *what, struct vmm_error *error)
+{
+	char line[256];
+
+	tail_read(&network->passt_log);
+	tail_lines(&network->passt_log, 1, line, sizeof(line));
+	return error_field(error, "net", EIO, "%s%s%s", what, *line ? ": " : "", line);
 }
 
 /* An answer to ARP shows that passt is serving. The question also teaches it the guest's MAC, without which a published
@@ -192,8 +205,7 @@ static int await_passt(struct network *network, struct vmm_error *error)
 	if (send(answer.fd, &request, sizeof(request), MSG_NOSIGNAL) > 0 && poll(&answer, 1, PASST_START_MS) > 0 &&
 	    answer.revents == POLLIN)
 		return 0;
-	network->passt_log.is_evidence = true;
-	return error_set(error, EIO, "--net user: passt did not start");
+	return network_blame_passt(network, "passt did not start", error);
 }
 
 static void choose_addresses(struct network *network)
@@ -212,9 +224,9 @@ static void choose_addresses(struct network *network)
 	inet_pton(AF_INET6, DNS6, &guest->dns6);
 }
 
-static int open_user(struct network *network, struct vmm_error *error)
+static int open_user(struct network *network, const char *program, struct vmm_error *error)
 {
-	int result = learn_host_addresses(network, error) ?: spawn_passt(network, network->dead_end, error);
+	int result = learn_host_addresses(network, error) ?: spawn_passt(network, program, network->dead_end, error);
 
 	fd_close(&network->dead_end);
 	choose_addresses(network);
@@ -231,10 +243,9 @@ static int open_tap(struct network *network, const char *name, struct vmm_error 
 	network->device.host_dev_name = name;
 	network->guest.mtu = ETH_DATA_LEN;
 	if (!if_nametoindex(name))
-		return error_set(
-			error, ENODEV,
-			"--net: there is no interface \"%s\"; make it with `ip tuntap add %s mode tap user $USER`",
-			name, name);
+		return error_field(error, "net", ENODEV,
+				   "there is no interface \"%s\"; make it with `ip tuntap add %s mode tap user $USER`",
+				   name, name);
 	return 0;
 }
 
@@ -243,20 +254,27 @@ static bool allow_nothing(UNUSED void *context, UNUSED const uint8_t *frame, UNU
 	return false;
 }
 
-int network_open(struct network *network, const struct net_options *options, struct vmm_error *error)
+void network_init(struct network *network)
 {
+	network->device = (struct vmm_net){ .size = sizeof(network->device), .iface_id = "eth0", .fd = -1 };
+	network->routes = network->dead_end = network->passt_log.fd = -1;
+	network->filter.settings = &network->settings;
+	network->filter.guest = &network->guest;
+}
+
+int network_open(struct network *network, const struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	int result = net_settings_parse(&network->settings, options, error);
 	uint8_t *mac = network->guest.mac;
 	int ends[2];
 
-	network->device = (struct vmm_net){ .size = sizeof(network->device), .iface_id = "eth0", .fd = -1 };
-	network->routes = network->dead_end = network->passt_log.fd = -1;
-	network->guest = options->tap_addresses;
-	network->filter.options = options;
-	network->filter.guest = &network->guest;
+	if (result < 0)
+		return result;
+	network->guest = network->settings.tap_addresses;
 	if (getrandom(mac, ETH_ALEN, 0) < 0)
 		return error_errno(error, "cannot choose a MAC address");
 	mac[0] = 0x06; /* unicast, locally administered */
-	if (options->kind == NET_TAP)
+	if (options->net == VMM_SANDBOX_NET_TAP)
 		return open_tap(network, options->tap, error);
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
@@ -265,5 +283,20 @@ int network_open(struct network *network, const struct net_options *options, str
 	network->device.fd = ends[0];
 	network->device.filter = allow_nothing;
 	network->dead_end = ends[1];
-	return options->kind == NET_USER ? open_user(network, error) : 0;
+	if (options->net == VMM_SANDBOX_NET_NONE)
+		return 0;
+	return open_user(network, options->passt ? options->passt : PASST_DEFAULT, error);
+}
+
+void network_close(struct network *network)
+{
+	struct pollfd log = { .fd = network->passt_log.fd };
+
+	fd_close(&network->device.fd);
+	fd_close(&network->dead_end);
+	fd_close(&network->routes);
+	/* Its log hangs up as it exits. */
+	if (network->passt)
+		waitpid(network->passt, NULL, log.fd < 0 || poll(&log, 1, PASST_END_MS) > 0 ? 0 : WNOHANG);
+	fd_close(&network->passt_log.fd);
 }

@@ -8,7 +8,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "cli/run/filter.h"
+#include "sandbox/filter.h"
 
 #include <cmocka.h>
 
@@ -21,7 +21,7 @@ struct raw {
 	uint8_t bytes[128];
 };
 
-static struct net_options options;
+static struct net_settings options;
 static struct agent_network guest;
 static struct filter filter;
 static struct raw raw;
@@ -43,11 +43,11 @@ static void add_host(const char *text, uint8_t bits)
 
 static int set_up(UNUSED void **state)
 {
-	options = (struct net_options){ .port_count = 1, .ports = { { .host = 8080, .guest = PUBLISHED } } };
+	options = (struct net_settings){ .port_count = 1, .ports = { { .host = 8080, .guest = PUBLISHED } } };
 	inet_pton(AF_INET, "192.0.0.3", &guest.dns);
 	inet_pton(AF_INET6, "fd76:6d6d::2", &guest.address6);
 	inet_pton(AF_INET6, "fd76:6d6d::3", &guest.dns6);
-	filter.options = &options;
+	filter.settings = &options;
 	filter.guest = &guest;
 	filter.host_count = 0;
 	memset(filter.flows, 0, sizeof(filter.flows));

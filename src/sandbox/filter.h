@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "cli/run/options.h"
+#include "sandbox/net_settings.h"
 
 #define FILTER_HOST_RANGES 4096
 #define FILTER_FLOW_BUCKETS 512
@@ -23,7 +23,7 @@ struct udp_flow {
 };
 
 struct filter {
-	const struct net_options *options;
+	const struct net_settings *settings;
 	const struct agent_network *guest;
 	/* Only ever appended to, by one thread, while another judges frames. */
 	_Atomic size_t host_count;

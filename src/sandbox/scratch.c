@@ -7,7 +7,7 @@
  *	group 0		superblock, descriptors, block bitmap, inode bitmap, inode table, /, /lost+found
  *	the others	block bitmap, inode bitmap, inode table
  */
-#include "cli/run/scratch.h"
+#include "sandbox/scratch.h"
 
 #include <string.h>
 #include <sys/stat.h>

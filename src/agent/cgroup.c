@@ -1,0 +1,50 @@
+/* A process can leave its process group and its session, but not its cgroup, unless it means to. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "agent/agent.h"
+#include "base/clock.h"
+#include "base/fd.h"
+
+#define KILL_WAIT_MS 5000 /* a process that waits for a device may never die */
+
+static char path[64];
+static int directory = -1;
+static int events = -1;
+
+int cgroup_directory(void)
+{
+	if (*path)
+		return directory;
+	snprintf(path, sizeof(path), "/sys/fs/cgroup/vmm-%lx", clock_now());
+	if (!mkdir(path, 0755))
+		directory = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+	events = openat(directory, "cgroup.events", O_RDONLY | O_CLOEXEC);
+	return directory;
+}
+
+int cgroup_watch(void)
+{
+	char text[sizeof("populated 1")] = "";
+
+	return pread(events, text, sizeof(text) - 1, 0) > 0 && !strcmp(text, "populated 1") ? events : -1;
+}
+
+void cgroup_kill(void)
+{
+	AUTO_CLOSE int fd = openat(directory, "cgroup.kill", O_WRONLY | O_CLOEXEC);
+
+	if (write(fd, "1", 1) < 0)
+		return;
+	while (cgroup_watch() >= 0 && poll(&(struct pollfd){ events, POLLPRI, 0 }, 1, KILL_WAIT_MS) > 0)
+		;
+}
+
+void cgroup_remove(void)
+{
+	if (directory >= 0)
+		rmdir(path);
+}

@@ -1,0 +1,136 @@
+/* Making a command's process: its streams, cgroup, session and user. */
+#include <fcntl.h>
+#include <grp.h>
+#include <linux/sched.h>
+#include <pty.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "agent/agent.h"
+#include "base/fd.h"
+
+struct child {
+	const struct command *command;
+	int fds[STREAM_COUNT]; /* its ends */
+	int error;             /* set by the child, which shares our memory until it executes */
+};
+
+static bool open_pipes(struct child *child, int *ours)
+{
+	for (int i = 0; i < STREAM_COUNT; i++) {
+		int ends[2];
+
+		if (pipe2(ends, O_CLOEXEC) < 0)
+			return false;
+		ours[i] = ends[i == STDIN_FILENO];
+		child->fds[i] = ends[i != STDIN_FILENO];
+	}
+	return true;
+}
+
+static bool open_terminal(struct child *child, int *ours)
+{
+	AUTO_CLOSE int master = -1;
+	AUTO_CLOSE int slave = -1;
+
+	if (openpty(&master, &slave, NULL, NULL, &child->command->size) < 0)
+		return false;
+	for (int i = 0; i < STREAM_COUNT; i++) {
+		ours[i] = i == STDERR_FILENO ? -1 : fcntl(master, F_DUPFD_CLOEXEC, 0);
+		child->fds[i] = fcntl(slave, F_DUPFD_CLOEXEC, 0);
+	}
+	return child->fds[STDERR_FILENO] >= 0;
+}
+
+static bool open_nothing(struct child *child, int *ours)
+{
+	for (int i = 0; i < STREAM_COUNT; i++) {
+		ours[i] = -1;
+		child->fds[i] = open("/dev/null", O_RDWR | O_CLOEXEC);
+	}
+	return child->fds[STDERR_FILENO] >= 0;
+}
+
+static bool open_streams(struct child *child, int *ours)
+{
+	uid_t uid = child->command->settings->user.id.uid;
+
+	if (child->command->mode == START_BACKGROUND)
+		return open_nothing(child, ours);
+	if (!(child->command->mode == START_TERMINAL ? open_terminal : open_pipes)(child, ours))
+		return false;
+	for (int i = 0; i < STREAM_COUNT; i++) {
+		fcntl(ours[i], F_SETFL, O_NONBLOCK);
+		/* So that the user can open /dev/stdout. */
+		if (uid && fchown(child->fds[i], uid, (gid_t)-1) < 0)
+			return false;
+	}
+	return true;
+}
+
+static void become_command(struct child *child)
+{
+	const struct settings *settings = child->command->settings;
+	const struct user *user = &settings->user;
+	int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+
+	(void)!write(score, "0", 1);
+	signal(SIGPIPE, SIG_DFL);
+	setsid();
+	for (int i = 0; i < STREAM_COUNT; i++)
+		dup2(child->fds[i], i);
+	if (child->command->mode == START_TERMINAL)
+		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
+	if (!setgroups(user->group_count, user->groups) && !setgid(user->id.gid) && !setuid(user->id.uid))
+		execvp(settings->arguments.items[0], settings->arguments.items);
+	child->error = errno;
+	_exit(VMM_STATUS_CANNOT_EXECUTE);
+}
+
+/* Moving a process into a cgroup waits for an RCU grace period, so the child is born there. That takes clone3, which
+ * the C library does not wrap. Returns the pid or a negative errno. */
+static long clone_into_cgroup(struct child *child)
+{
+	static _Alignas(16) char stack[4 * MIB]; /* execvp copies a script's arguments onto it */
+	int cgroup = cgroup_directory();
+	struct clone_args arguments = {
+		.flags = CLONE_VM | CLONE_VFORK | (cgroup < 0 ? 0 : CLONE_INTO_CGROUP),
+		.exit_signal = SIGCHLD,
+		.stack = (uintptr_t)stack,
+		.stack_size = sizeof(stack),
+		.cgroup = (uint32_t)(cgroup < 0 ? 0 : cgroup),
+	};
+	long result = SYS_clone3;
+
+	__asm__ volatile("syscall; test %%rax, %%rax; jnz 1f; mov %%rdx, %%rdi; call *%%rbx; 1:"
+			 : "+a"(result)
+			 : "D"(&arguments), "S"(sizeof(arguments)), "d"(child), "b"(become_command)
+			 : "rcx", "r11", "memory", "cc");
+	return result;
+}
+
+int launch(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error)
+{
+	const char *program = command->settings->arguments.items[0];
+	struct child child = { .command = command };
+	int pid;
+
+	signal(SIGCHLD, SIG_DFL);
+	if (!open_streams(&child, fds))
+		return error_errno(error, "the guest cannot open the command's streams");
+	pid = (int)clone_into_cgroup(&child);
+	if (pid < 0)
+		return error_set(error, -pid, "the guest cannot start a process: %s", error_text(-pid));
+	for (int i = 0; i < STREAM_COUNT; i++)
+		close(child.fds[i]);
+	if (!child.error)
+		return pid;
+	waitpid(pid, NULL, 0);
+	*status = child.error == ENOENT ? VMM_STATUS_NOT_FOUND : VMM_STATUS_CANNOT_EXECUTE;
+	if (child.error == ENOENT && !strchr(program, '/'))
+		return error_set(error, ENOEXEC, "%s: command not found in the guest", program);
+	return error_set(error, ENOEXEC, "%s: %s", program, error_text(child.error));
+}

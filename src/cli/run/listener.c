@@ -1,0 +1,143 @@
+#include "cli/run/listener.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "base/unix_socket.h"
+
+#define PIPE_BYTES (64 * KIB)
+
+/* Release 1 sends 24 bytes and only the first descriptor, and waits for a byte first. */
+struct envelope {
+	struct msghdr message;
+	struct iovec body;
+	char bytes[24];
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(2 * sizeof(int))];
+};
+
+static void envelope_init(struct envelope *envelope)
+{
+	*envelope = (struct envelope){
+		.message = { .msg_iov = &envelope->body,
+			     .msg_iovlen = 1,
+			     .msg_control = envelope->control,
+			     .msg_controllen = sizeof(envelope->control) },
+		.body = { envelope->bytes, sizeof(envelope->bytes) },
+	};
+}
+
+int listener_open(struct listener *listener, const char *name, struct vmm_error *error)
+{
+	int result = names_find(&listener->paths, name, error);
+
+	if (result < 0)
+		return result;
+	result = unix_listen(listener->paths.socket, error);
+	if (result == -EADDRINUSE || result == -EEXIST)
+		return error_set(error, EEXIST,
+				 "a VM named %s is already running; choose another --name, or `vmm stop %s`", name,
+				 name);
+	if (result < 0)
+		return result;
+	listener->fd = result;
+	socket_file_note(&listener->socket, listener->paths.socket);
+	result = record_create(&listener->record, listener->paths.record, error);
+	socket_file_note(&listener->record_file, listener->paths.record);
+	return result;
+}
+
+int listener_open_outputs(struct listener *listener, int *ends, struct vmm_error *error)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++) {
+		int pair[2];
+
+		if (pipe2(pair, O_CLOEXEC | O_NONBLOCK) < 0)
+			return error_errno(error, "cannot make a pipe");
+		listener->outputs[i] = pair[0];
+		ends[i] = pair[1];
+	}
+	return 0;
+}
+
+void listener_prepare(const struct listener *listener, struct pollfd *fds)
+{
+	fds[0] = (struct pollfd){ listener->outputs[0], POLLIN, 0 };
+	fds[1] = (struct pollfd){ listener->outputs[1], POLLIN, 0 };
+	fds[2] = (struct pollfd){ listener->sandbox ? listener->fd : -1, POLLIN, 0 };
+}
+
+static void keep_output(struct listener *listener, size_t index)
+{
+	char bytes[PIPE_BYTES];
+	ssize_t count = read(listener->outputs[index], bytes, sizeof(bytes));
+
+	if (count > 0)
+		record_append(&listener->record, (uint8_t)(STDOUT_FILENO + index), bytes, (size_t)count);
+	else if (!count)
+		fd_close(&listener->outputs[index]);
+}
+
+/* It reads nothing from the client, and so waits for none. */
+static void hand_over(const struct listener *listener)
+{
+	AUTO_CLOSE int client = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+	AUTO_CLOSE int agent = client < 0 ? -1 : vmm_sandbox_connect(listener->sandbox, NULL);
+	const int fds[] = { agent, vmm_sandbox_event_fd(listener->sandbox) };
+	struct envelope envelope;
+	struct cmsghdr *control = (struct cmsghdr *)(void *)envelope.control;
+
+	envelope_init(&envelope);
+	*control = (struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof(fds)),
+				     .cmsg_level = SOL_SOCKET,
+				     .cmsg_type = SCM_RIGHTS };
+	memcpy(CMSG_DATA(control), fds, sizeof(fds));
+	if (agent < 0)
+		envelope.message.msg_controllen = 0;
+	sendmsg(client, &envelope.message, MSG_NOSIGNAL);
+}
+
+void listener_serve(struct listener *listener, const struct pollfd *fds)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++)
+		if (fds[i].revents)
+			keep_output(listener, i);
+	if (fds[2].revents)
+		hand_over(listener);
+}
+
+void listener_note(struct listener *listener, enum record_state state, int status)
+{
+	if (listener->record.fd < 0)
+		return;
+	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++)
+		keep_output(listener, i);
+	listener->record.header.state = state;
+	if (listener->record.header.status < 0)
+		listener->record.header.status = status;
+	record_update(&listener->record);
+}
+
+void listener_close(const struct listener *listener)
+{
+	if (listener->record.header.state != RECORD_FAILED)
+		socket_file_remove(&listener->record_file);
+	socket_file_remove(&listener->socket);
+}
+
+ssize_t listener_receive(int connection, int *fds)
+{
+	struct envelope envelope;
+	const struct cmsghdr *control;
+	ssize_t result;
+
+	envelope_init(&envelope);
+	fds[0] = fds[1] = -1;
+	result = recvmsg(connection, &envelope.message, MSG_CMSG_CLOEXEC);
+	control = result > 0 ? CMSG_FIRSTHDR(&envelope.message) : NULL;
+	if (control)
+		memcpy(fds, CMSG_DATA(control), min_u64(control->cmsg_len - CMSG_LEN(0), 2 * sizeof(int)));
+	return result;
+}

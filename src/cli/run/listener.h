@@ -1,0 +1,42 @@
+/* The side of a named VM's own process: its socket, its record, and the pipes from a detached command. */
+#pragma once
+
+#include <poll.h>
+
+#include "base/socket_file.h"
+#include "cli/run/names.h"
+
+#define LISTENER_POLL_COUNT 3
+
+struct listener {
+	struct name_paths paths;
+	struct socket_file socket, record_file;
+	struct record record;
+	int fd;
+	int outputs[2];              /* the command's stdout and stderr, or -1 */
+	struct vmm_sandbox *sandbox; /* set it once clients may come in */
+};
+
+#define LISTENER_NONE                                                                                                  \
+	{                                                                                                              \
+		.fd = -1, .record.fd = -1, .outputs = { -1, -1 }                                                       \
+	}
+
+/* Takes the name, and writes listener->record.header. -EEXIST if a VM has it. */
+int listener_open(struct listener *listener, const char *name, struct vmm_error *error);
+
+/* Makes the pipes, and gives their other ends. */
+int listener_open_outputs(struct listener *listener, int *ends, struct vmm_error *error);
+
+void listener_prepare(const struct listener *listener, struct pollfd *fds);
+void listener_serve(struct listener *listener, const struct pollfd *fds);
+
+/* Takes in the output that is waiting, and then notes a new state. status may be -1. */
+void listener_note(struct listener *listener, enum record_state state, int status);
+
+/* Gives the name up. The record stays if it says RECORD_FAILED. Safe in a signal handler. */
+void listener_close(const struct listener *listener);
+
+/* For a client: receives the connection to the agent and the sandbox's event descriptor. One that is missing is -1.
+ * Returns as recvmsg does. */
+ssize_t listener_receive(int connection, int *fds);

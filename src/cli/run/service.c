@@ -1,0 +1,168 @@
+#include "cli/run/service.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "api/logger.h"
+#include "base/clock.h"
+#include "base/fd.h"
+
+#define STOP_WAIT_NS (10 * NS_PER_S) /* after the grace period: for the kills, and for writing the disks */
+
+/* Opened before the confinement. */
+static int null = -1, started = -1;
+
+int service_detach(const char *name, int *status)
+{
+	int ready[2], parent, ending = 0;
+	pid_t child;
+	char byte;
+
+	*status = VMM_STATUS_FAILED;
+	if (pipe2(ready, O_CLOEXEC) < 0 || (child = fork()) < 0) {
+		logger_report("cannot detach: %s", error_text(errno));
+		return -1;
+	}
+	close(ready[child ? 1 : 0]);
+	if (!child) {
+		/* Whatever else we inherited may be a pipe whose reader waits for its end. */
+		parent = dup2(ready[1], STDERR_FILENO + 1);
+		fcntl(parent, F_SETFD, FD_CLOEXEC);
+		closefrom(parent + 1);
+		setsid();
+		/* A jail has no /dev/null, but its root fails every read and write. */
+		null = open(access("/dev/null", F_OK) ? "/" : "/dev/null", O_RDONLY | O_CLOEXEC);
+		started = fd_event(NULL);
+		return parent;
+	}
+	if (read(ready[0], &byte, 1) == 1)
+		*status = puts(name) < 0 ? VMM_STATUS_FAILED : 0;
+	else if (waitpid(child, &ending, 0) > 0 && WIFEXITED(ending) && WEXITSTATUS(ending))
+		*status = WEXITSTATUS(ending);
+	return -1;
+}
+
+/* Tells the parent that the VM is ready, and lets go of all that it could be waiting on. */
+static bool leave_parent(int parent)
+{
+	for (int i = STDIN_FILENO; i <= STDERR_FILENO; i++)
+		dup2(null, i);
+	return !chdir("/") && write(parent, "", 1) == 1;
+}
+
+static void on_started(UNUSED void *context)
+{
+	fd_signal(started);
+}
+
+/* Returns once the command has been executed. If its output is kept, it is then the watch's command. */
+static int launch(struct session *session, bool keep_output, struct vmm_outcome *outcome)
+{
+	struct vmm_command command = session_command(session);
+	int ends[2] = { -1, -1 };
+	int result = keep_output ? listener_open_outputs(&session->listener, ends, &session->error) : 0;
+	struct vmm_job *job;
+
+	command.stdout_fd = ends[0];
+	command.stderr_fd = ends[1];
+	command.started = keep_output ? on_started : NULL;
+	command.background = !keep_output;
+	if (!result)
+		result = vmm_sandbox_spawn(session->sandbox, &command, &job, &session->error);
+	fd_close(&ends[0]);
+	fd_close(&ends[1]);
+	if (result < 0)
+		return result;
+	result = watch_wait(&session->watch, started, vmm_sandbox_job_fd(job), UINT64_MAX);
+	if (!result)
+		session->watch.command = job;
+	return result > 0 ? watch_job(&session->watch, job, outcome, &session->error) : result;
+}
+
+static int start_command(struct session *session)
+{
+	struct vmm_outcome outcome = { 0 };
+	int result = *session->options.command ? launch(session, true, &outcome) : 0;
+
+	if (result == -EPROTONOSUPPORT) {
+		session->listener.record.header.output = OUTPUT_LOST;
+		result = launch(session, false, &outcome);
+	}
+	return result < 0 ? session_fail(session, result, &outcome) : 0;
+}
+
+/* Takes the end of the command, whose job has ended. */
+static void note_exit(struct session *session)
+{
+	struct vmm_outcome outcome = { .size = sizeof(outcome) };
+	struct record_cause cause = { 0 };
+	int result = vmm_sandbox_wait(session->watch.command, 0, &outcome, &session->error);
+
+	vmm_sandbox_release(session->watch.command);
+	session->watch.command = NULL;
+	if (result < 0 && vmm_sandbox_check(session->sandbox, NULL) < 0)
+		return;
+	if (result < 0 || outcome.out_of_memory) {
+		snprintf(cause.message, sizeof(cause.message), "%s",
+			 result < 0 ? session->error.message : SESSION_OUT_OF_MEMORY);
+		record_set_cause(&session->listener.record, &cause);
+	}
+	listener_note(&session->listener, RECORD_EXITED, (int)outcome.status);
+}
+
+static int note_failure(struct session *session)
+{
+	struct record_cause cause = { 0 };
+	int result = vmm_sandbox_check(session->sandbox, &session->error);
+
+	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
+	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
+	record_set_cause(&session->listener.record, &cause);
+	listener_note(&session->listener, result == -ESHUTDOWN ? RECORD_ENDED : RECORD_FAILED, VMM_STATUS_FAILED);
+	return VMM_STATUS_FAILED;
+}
+
+/* A second signal cuts it short. */
+static int stop(struct session *session)
+{
+	struct watch *watch = &session->watch;
+	uint64_t deadline = clock_now() + watch->grace_ns + STOP_WAIT_NS;
+	int status = watch->status;
+	struct vmm_job *job;
+
+	session->listener.sandbox = NULL;
+	watch->timeout_end = UINT64_MAX;
+	if (status == VMM_STATUS_TIMED_OUT)
+		listener_note(&session->listener, session->listener.record.header.state, status);
+	if (!vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, NULL) &&
+	    !watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline) && watch->command &&
+	    !watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, deadline))
+		note_exit(session);
+	listener_note(&session->listener, RECORD_ENDED, *session->options.command ? status : 0);
+	return status;
+}
+
+int service_run(struct session *session, int parent)
+{
+	struct watch *watch = &session->watch;
+	int status = session_copy_in(session) ?: start_command(session);
+
+	if (status)
+		return status;
+	session->listener.sandbox = session->sandbox;
+	listener_note(&session->listener, RECORD_RUNNING, -1);
+	if (!leave_parent(parent))
+		return VMM_STATUS_FAILED;
+	/* While there is a command, the sandbox's failure ends its job, after the last of its output. */
+	while (watch->command) {
+		if (watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, UINT64_MAX) < 0)
+			return stop(session);
+		note_exit(session);
+	}
+	if (watch_wait(watch, vmm_sandbox_event_fd(session->sandbox), -1, UINT64_MAX) < 0)
+		return stop(session);
+	return note_failure(session);
+}

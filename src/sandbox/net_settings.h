@@ -1,0 +1,21 @@
+/* The members of vmm_sandbox_options that describe the network, checked and in binary. */
+#pragma once
+
+#include "agent/protocol.h"
+
+#define NET_MAX_PORTS 64
+
+struct published_port {
+	struct in_addr address;
+	uint16_t host, guest;
+};
+
+struct net_settings {
+	struct agent_network tap_addresses;
+	bool allow_private;
+	size_t port_count;
+	struct published_port ports[NET_MAX_PORTS];
+};
+
+int net_settings_parse(struct net_settings *settings, const struct vmm_sandbox_options *options,
+		       struct vmm_error *error);

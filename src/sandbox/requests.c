@@ -1,0 +1,115 @@
+/* The jobs that concern the whole guest: prepare, sync and stop. */
+#include <stdio.h>
+#include <sys/random.h>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "sandbox/job.h"
+
+#define BOOT_LIMIT_NS (120 * NS_PER_S)
+
+struct prepare {
+	struct vmm_job job;
+	struct agent_machine machine;
+};
+
+static int run_prepare(struct vmm_job *job)
+{
+	struct agent_machine *machine = &CONTAINER_OF(job, struct prepare, job)->machine;
+	int result;
+
+	machine->time_ns = clock_read(CLOCK_REALTIME);
+	result = channel_send(&job->channel, FRAME_MACHINE, 0, machine, sizeof(*machine));
+	return result ?: job_send_settings(job) ?: job_confirm(job);
+}
+
+static int attend_prepare(struct vmm_job *job)
+{
+	if (clock_now() < job->deadline)
+		return 0;
+	return error_set(&job->error, EIO, "the agent in the guest has not answered in two minutes");
+}
+
+static int conclude_prepare(struct vmm_job *job, int result)
+{
+	struct vmm_sandbox *sandbox = job->sandbox;
+
+	if (result < 0) {
+		failure_raise(sandbox, -EIO, &job->error, !job->outcome.refused);
+		return result;
+	}
+	sandbox->is_ready = true;
+	fd_signal(sandbox->ready);
+	return 0;
+}
+
+static int fill_in_prepare(struct prepare *prepare, const struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	struct agent_machine *machine = &prepare->machine;
+	struct vmm_job *job = &prepare->job;
+	enum vmm_vsock_direction direction = options->template_dir ? VMM_VSOCK_CONNECT : VMM_VSOCK_ACCEPT;
+	uint32_t number;
+
+	if (getrandom(machine->seed, sizeof(machine->seed), 0) < 0 || getrandom(&number, sizeof(number), 0) < 0)
+		return error_errno(error, "cannot get random bytes for the guest");
+	if (options->name)
+		snprintf(machine->hostname, sizeof(machine->hostname), "%s", options->name);
+	else
+		snprintf(machine->hostname, sizeof(machine->hostname), "vmm-%08x", number);
+	machine->network = job->sandbox->network.guest;
+	job->deadline = clock_now() + BOOT_LIMIT_NS;
+	job->channel.fd = vmm_vsock_open(job->sandbox->vm, direction, AGENT_PORT, error);
+	if (job->channel.fd < 0)
+		return job->channel.fd;
+	return job_set_context(job, options->user, options->workdir, options->env, error);
+}
+
+int request_prepare(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	static const struct job_kind kind = { sizeof(struct prepare), run_prepare, attend_prepare, conclude_prepare,
+					      NULL };
+	struct vmm_job *job = job_create(sandbox, &kind);
+	int result = job ? fill_in_prepare(CONTAINER_OF(job, struct prepare, job), options, error) : 0;
+
+	/* It is released with the sandbox. */
+	return job_submit(job, result, &job, error);
+}
+
+static int run_sync(struct vmm_job *job)
+{
+	int result = channel_send(&job->channel, FRAME_SYNC, 0, NULL, 0) ?: job_await_end(job) ?: -EPROTO;
+
+	return result == -ECONNRESET ? vmm_sandbox_check(job->sandbox, &job->error) : result;
+}
+
+int vmm_sandbox_sync(struct vmm_sandbox *sandbox, struct vmm_job **job, struct vmm_error *error)
+{
+	static const struct job_kind kind = { .size = sizeof(struct vmm_job), .run = run_sync };
+
+	return job_submit(job_create(sandbox, &kind), 0, job, error);
+}
+
+struct stop {
+	struct vmm_job job;
+	uint32_t grace_ms;
+};
+
+static int run_stop(struct vmm_job *job)
+{
+	const uint32_t *grace_ms = &CONTAINER_OF(job, struct stop, job)->grace_ms;
+	int result = job_require(job, FEATURE_SERVICES, "a graceful stop");
+
+	if (result < 0)
+		return result;
+	return channel_send(&job->channel, FRAME_STOP, 0, grace_ms, sizeof(*grace_ms)) ?: job_await_end(job);
+}
+
+int vmm_sandbox_stop(struct vmm_sandbox *sandbox, uint32_t grace_ms, struct vmm_job **job, struct vmm_error *error)
+{
+	static const struct job_kind kind = { .size = sizeof(struct stop), .run = run_stop };
+	struct vmm_job *made = job_create(sandbox, &kind);
+
+	if (made)
+		CONTAINER_OF(made, struct stop, job)->grace_ms = grace_ms;
+	return job_submit(made, 0, job, error);
+}

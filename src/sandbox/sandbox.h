@@ -1,0 +1,108 @@
+/*
+ * A sandbox is a VM, one supervisor thread, and a thread for each job. It reaches the VM only through vmm.h.
+ *
+ *	booting	--prepare job-->  ready  --vmm_sandbox_destroy-->  gone
+ *	   |			    |
+ *	   +------> failed <--------+	the guest ends, its disk fails, passt ends, or the prepare job fails
+ *
+ * Jobs that start while it boots wait for the descriptor `ready`. A failure is one message on the socket `failure`.
+ * Everybody peeks at that message and nobody takes it, so every job sees it, in this process or an attached one.
+ */
+#pragma once
+
+#include <limits.h>
+#include <pthread.h>
+#include <sys/stat.h>
+
+#include "base/thread.h"
+#include "sandbox/network.h"
+
+#define SANDBOX_IMAGE_ID "image" /* starts the id of the drive or pmem device that is the root image */
+
+/* A connection to the agent between two requests. */
+struct connection {
+	int fd;
+	bool is_greeted;
+	uint64_t features;
+};
+
+struct vmm_sandbox {
+	struct vmm *vm; /* NULL if it is attached */
+	struct vmm_sandbox_link link;
+	struct thread_hook hook;
+	void (*log)(void *context, const struct vmm_log_entry *entry);
+	int failure, failure_writer;
+	int ready; /* an eventfd that is never read */
+	_Atomic bool is_ready;
+
+	/* The caller's. */
+	struct vmm_job *jobs;
+	size_t job_count;
+
+	pthread_mutex_t lock; /* over spare and console, and keeps vmm_vsock_open out of a snapshot */
+	struct connection spare;
+
+	struct thread supervisor;
+	int doorbell;
+	_Atomic bool is_ending;
+	struct vmm_job *_Atomic to_start;
+
+	struct stat image;
+	char scratch_dir[PATH_MAX];
+	struct tail console;
+	struct network network;
+};
+
+/* ---- failure.c ---- */
+
+struct failure {
+	int32_t code;   /* a positive errno */
+	bool is_gentle; /* what the guest sent before it is sound, and is passed on first */
+	char field[16];
+	char message[504];
+	char console[4 * KIB];
+};
+
+/* Fails the sandbox, unless it has failed already. The only system call is a write. */
+void failure_announce(const struct vmm_sandbox *sandbox, const struct failure *failure);
+
+/* The same for an error that is set, with the console's last lines if they may explain it. */
+void failure_raise(struct vmm_sandbox *sandbox, int result, const struct vmm_error *error, bool by_guest);
+
+/* Returns whether the sandbox has failed. */
+bool failure_peek(const struct vmm_sandbox *sandbox, struct failure *failure);
+
+/* Turns it into an error, and returns the negative errno. */
+int failure_explain(const struct failure *failure, struct vmm_error *error);
+
+/* The static name of a member that can be at fault once the guest runs, or NULL. */
+const char *failure_field(const char *name, size_t length);
+
+/* ---- supervisor.c ---- */
+
+int supervisor_start(struct vmm_sandbox *sandbox, struct vmm_error *error);
+void supervisor_stop(struct vmm_sandbox *sandbox);
+
+/* Has the supervisor start the job's thread. Returns 0 or a negative errno. */
+int supervisor_start_job(struct vmm_sandbox *sandbox, struct vmm_job *job);
+
+/* ---- hardware.c: configures sandbox->vm and starts it paused. ---- */
+
+int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *given, struct vmm_error *error);
+
+/* ---- template.c ---- */
+
+#define TEMPLATE_ID_BYTES 64
+
+/* The id for the root image's device. It names the image's size and time, which so become a part of each snapshot. */
+void template_name_image(const struct stat *image, char *id);
+
+/* Makes sandbox->vm a paused clone. */
+int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error);
+
+/* Whether that entry of a directory is a part of a template. */
+bool template_owns(int folder, const char *name);
+
+/* ---- requests.c: starts the job that gives a new guest its identity and defaults, and then makes it ready. ---- */
+
+int request_prepare(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);

@@ -1,0 +1,218 @@
+/*
+ * A template is a directory with a snapshot, whose state holds the scratch disk.
+ *
+ * The guest's memory is full of what it read from the root image, and with another image it would go wrong in any way
+ * at all. So the id of the image's device names the size and time that the image had at the boot, in whole seconds,
+ * which is what an archive keeps. A snapshot is replaced whole, and with it that id. In the templates of release 1 and
+ * their descendants the id is bare, and a third file holds the two numbers.
+ */
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "sandbox/sandbox.h"
+
+#define STATE_NAME "template.state"
+#define MEMORY_NAME "template.memory"
+#define NOTE_NAME "template.image"
+#define NOTE_BYTES 128
+
+struct paths {
+	char state[PATH_MAX], memory[PATH_MAX], note[PATH_MAX];
+};
+
+struct image_device {
+	const char *id;
+	const char *path;
+};
+
+bool template_owns(int folder, const char *name)
+{
+	struct stat status;
+
+	if (strcmp(name, STATE_NAME) != 0 && strcmp(name, MEMORY_NAME) != 0 && strcmp(name, NOTE_NAME) != 0)
+		return false;
+	return !fstatat(folder, STATE_NAME, &status, 0) && !fstatat(folder, MEMORY_NAME, &status, 0);
+}
+
+static int name_files(struct paths *paths, const char *folder, struct vmm_error *error)
+{
+	if (strlen(folder) > PATH_MAX - NAME_MAX)
+		return error_set(error, ENAMETOOLONG, "the template's path is too long");
+	snprintf(paths->state, PATH_MAX, "%s/" STATE_NAME, folder);
+	snprintf(paths->memory, PATH_MAX, "%s/" MEMORY_NAME, folder);
+	snprintf(paths->note, PATH_MAX, "%s/" NOTE_NAME, folder);
+	return 0;
+}
+
+void template_name_image(const struct stat *image, char *id)
+{
+	snprintf(id, TEMPLATE_ID_BYTES, SANDBOX_IMAGE_ID "_%lu_%lu", (uint64_t)image->st_size,
+		 (uint64_t)image->st_mtime);
+}
+
+static void describe_in_note(const struct stat *image, char *note)
+{
+	snprintf(note, NOTE_BYTES, "size %ld, modified %ld\n", image->st_size, image->st_mtime);
+}
+
+static void read_note(const char *path, char *note)
+{
+	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, NULL);
+	ssize_t length = fd < 0 ? 0 : read(fd, note, NOTE_BYTES - 1);
+
+	note[length > 0 ? length : 0] = '\0';
+}
+
+static struct image_device find_image_device(struct vmm *vm)
+{
+	const struct vmm_config *config = vmm_get_config(vm);
+
+	for (const struct vmm_drive *const *drive = config->drives; *drive; drive++)
+		if (!strncmp((*drive)->drive_id, SANDBOX_IMAGE_ID, strlen(SANDBOX_IMAGE_ID)) && (*drive)->path_on_host)
+			return (struct image_device){ (*drive)->drive_id, (*drive)->path_on_host };
+	if (*config->pmems)
+		return (struct image_device){ (*config->pmems)->id, (*config->pmems)->path_on_host };
+	return (struct image_device){ "", "" };
+}
+
+static bool matches(const struct stat *image, const char *id, const char *note_path)
+{
+	char then[NOTE_BYTES], now[NOTE_BYTES];
+
+	if (strcmp(id, SANDBOX_IMAGE_ID) != 0) {
+		template_name_image(image, now);
+		return !strcmp(id, now);
+	}
+	read_note(note_path, then);
+	describe_in_note(image, now);
+	return !strcmp(then, now);
+}
+
+static void note_tap(void *has_tap, const struct vmm_snapshot_info *info)
+{
+	*(bool *)has_tap = *info->config->nets && (*info->config->nets)->backend == VMM_NET_TAP;
+}
+
+static int explain_load(int result, const char *folder, const struct vmm_load_request *request, struct vmm_error *error)
+{
+	struct stat status;
+	bool has_tap = false;
+
+	if (stat(request->snapshot_path, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
+		return error_set(error, ENOENT, "\"%s\" is not a template; make one with `vmm template %s`", folder,
+				 folder);
+	/* A guest that booted with a tap has agreed on offloads that nothing else can do. */
+	if ((*request->network_overrides)->backend != VMM_NET_TAP)
+		vmm_snapshot_inspect(request->snapshot_path, note_tap, &has_tap, NULL);
+	return has_tap ? error_prefix(error, result, "it was made with a tap, so give it one") : result;
+}
+
+int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error)
+{
+	static const enum vmm_huge_pages small_pages =
+		VMM_HUGE_PAGES_NONE; /* a clone owns only the pages that it writes */
+	struct paths paths;
+	struct vmm_load_request request = {
+		.size = sizeof(request),
+		.snapshot_path = paths.state,
+		.backend_path = paths.memory,
+		.huge_pages = &small_pages,
+		.network_overrides = (const struct vmm_net *[]){ &sandbox->network.device, NULL },
+	};
+	struct image_device image;
+	int result = name_files(&paths, folder, error);
+
+	if (result < 0)
+		return result;
+	result = vmm_snapshot_load(sandbox->vm, &request, error);
+	if (result < 0)
+		return explain_load(result, folder, &request, error);
+	image = find_image_device(sandbox->vm);
+	if (stat(image.path, &sandbox->image) < 0)
+		return error_errno(error, "cannot examine the root image \"%s\"", image.path);
+	if (!matches(&sandbox->image, image.id, paths.note))
+		return error_set(error, ESTALE,
+				 "\"%s\" has changed since \"%s\" was made from it; make the template again",
+				 image.path, folder);
+	return 0;
+}
+
+static int check_image(const struct vmm_sandbox *sandbox, const char *path, struct vmm_error *error)
+{
+	const struct stat *then = &sandbox->image;
+	struct stat now;
+
+	if (stat(path, &now) < 0)
+		return error_errno(error, "cannot examine the root image \"%s\"", path);
+	if (now.st_dev != then->st_dev || now.st_ino != then->st_ino || now.st_size != then->st_size ||
+	    now.st_mtim.tv_sec != then->st_mtim.tv_sec || now.st_mtim.tv_nsec != then->st_mtim.tv_nsec)
+		return error_set(error, ESTALE, "\"%s\" has changed since the guest started, so no template was made",
+				 path);
+	return 0;
+}
+
+static int write_note(const struct stat *image, const char *path, struct vmm_error *error)
+{
+	AUTO_CLOSE int fd = -1;
+	char note[NOTE_BYTES];
+
+	if (matches(image, SANDBOX_IMAGE_ID, path))
+		return 0;
+	describe_in_note(image, note);
+	fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0644);
+	if (fd < 0 || fd_write_all(fd, note, strlen(note)) < 0 || fsync(fd) < 0)
+		return error_errno(error, "cannot write \"%s\"", path);
+	return 0;
+}
+
+static int save_paused(struct vmm_sandbox *sandbox, const struct paths *paths, struct vmm_error *error)
+{
+	struct vmm_save_request request = { .size = sizeof(request),
+					    .snapshot_path = paths->state,
+					    .mem_file_path = paths->memory };
+	struct image_device image = find_image_device(sandbox->vm);
+	bool needs_note = !strcmp(image.id, SANDBOX_IMAGE_ID);
+	int result = vmm_sandbox_check(sandbox, error) ?: check_image(sandbox, image.path, error);
+
+	if (!result && needs_note)
+		result = write_note(&sandbox->image, paths->note, error);
+	if (!result)
+		result = vmm_snapshot_create(sandbox->vm, &request, error);
+	if (!result && !needs_note)
+		unlink(paths->note);
+	return result;
+}
+
+int vmm_sandbox_save(struct vmm_sandbox *sandbox, const char *template_dir, struct vmm_error *error)
+{
+	struct paths paths;
+	bool is_new, was_running;
+	int result = name_files(&paths, template_dir, error) ?: vmm_sandbox_check(sandbox, error);
+
+	if (result < 0)
+		return result;
+	if (!sandbox->vm)
+		return error_set(error, EINVAL, "only the process that made a sandbox can save it");
+	if (!sandbox->is_ready)
+		return error_set(error, EAGAIN, "the guest is not ready yet; wait for a job first");
+	if (!*vmm_get_config(sandbox->vm)->nets)
+		return error_set(error, EINVAL,
+				 "a sandbox with no network can be saved only if it was made for_template");
+	/* The guest's memory may hold secrets. */
+	is_new = !mkdirat(AT_FDCWD, template_dir, 0700);
+	if (!is_new && errno != EEXIST)
+		return error_errno(error, "cannot make the directory \"%s\"", template_dir);
+
+	was_running = vmm_get_config(sandbox->vm)->state == VMM_RUNNING;
+	pthread_mutex_lock(&sandbox->lock);
+	result = vmm_pause(sandbox->vm, error) ?: save_paused(sandbox, &paths, error);
+	pthread_mutex_unlock(&sandbox->lock);
+	if (was_running)
+		vmm_resume(sandbox->vm, NULL);
+	if (result < 0 && is_new)
+		unlinkat(AT_FDCWD, template_dir, AT_REMOVEDIR);
+	return result;
+}
