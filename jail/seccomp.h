@@ -16,6 +16,9 @@ enum seccomp_role {
 	ROLE_CONTROL,  /* the main thread from then on: it makes no more threads */
 	ROLE_RUN, /* the main thread of `vmm run`, once the VM and any helper have started; needs no ROLE_STARTING */
 	ROLE_SANDBOX,         /* the threads that talk to a sandbox's agent; ROLE_RUN has their calls too */
+	ROLE_SANDBOX_STREAMS, /* the same behind the API, where they need no files */
+	ROLE_SANDBOX_CONTROL, /* ROLE_CONTROL, for a process that serves a sandbox */
+	ROLE_ENCODER,         /* the thread that turns a sandbox's output into JSON */
 	ROLE_IMAGE,           /* the process that converts a tarball into an image; needs no ROLE_STARTING */
 	ROLE_IMAGE_DIRECTORY, /* the same for a directory */
 	ROLE_VCPU,

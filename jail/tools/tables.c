@@ -224,7 +224,7 @@ static const struct rule http[] = {
 	END,
 };
 
-static const struct rule metadata[] = {
+static const struct rule no_files[] = {
 	REFUSE(openat, EACCES, "free reads a setting from /proc before it shrinks a thread's heap"),
 	END,
 };
@@ -347,6 +347,8 @@ static const struct rule sandbox[] = {
 	ALLOW(socketpair, "a connection to the agent", IS(0, AF_UNIX)),
 	ALLOW(fcntl, "the same", IS(1, F_SETFL)),
 	ALLOW(close, "the end of a connection or a file"),
+	ALLOW(newfstatat, "the kind of a stream or a file"),
+	ALLOW(fstat, "the same"),
 	ALLOW(timer_create, "a tick bounds a blocking write to the caller's streams"),
 	ALLOW(timer_settime, "the same"),
 	ALLOW(timer_delete, "the same"),
@@ -356,9 +358,11 @@ static const struct rule sandbox[] = {
 	ALLOW(sched_getaffinity, "malloc counts the processors"),
 	ALLOW(getrandom, "malloc's first use on a thread"),
 	ALLOW(restart_syscall, "going on after SIGSTOP and SIGCONT"),
+	END,
+};
+
+static const struct rule sandbox_files[] = {
 	ALLOW(openat, "copying files, within what Landlock allows"),
-	ALLOW(newfstatat, "the same"),
-	ALLOW(fstat, "the same"),
 	ALLOW(fcntl, "copying files in", IS(1, F_GETFL)),
 	ALLOW(fcntl, "the same", IS(1, F_SETFD)),
 	ALLOW(getdents64, "the same"),
@@ -378,7 +382,19 @@ static const struct rule sandbox[] = {
 	END,
 };
 
+/* The main thread of a process that serves a sandbox on its API. */
+static const struct rule sandbox_control[] = {
+	ALLOW(eventfd2, "starting a command or a copy"),
+	ALLOW(mkdirat, "a template's folder"),
+	ALLOW(unlinkat, "the same, if the template cannot be made"),
+	END,
+};
+
 static const struct rule starting[] = {
+	ALLOW(memfd_create, "a sandbox's disk, while it is being formatted"),
+	ALLOW(pipe2, "a sandbox's console"),
+	ALLOW(access, "asking whether the host has huge pages for a sandbox"),
+	IOCTL(SIOCGIFINDEX, "and whether its tap exists"),
 	ALLOW(prctl, "a thread's name", IS(0, PR_GET_NAME)),
 	ALLOW(prctl, "further filters", IS(0, PR_SET_NO_NEW_PRIVS)),
 	ALLOW(seccomp, "the same", IS(0, SECCOMP_SET_MODE_FILTER)),
@@ -410,16 +426,19 @@ static const struct rule starting[] = {
 };
 
 const struct role roles[ROLE_COUNT] = {
-	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, starting, other_threads, vcpu, event_loop, io, worker, share_paths, share, failed_abort } },
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, sandbox_control, starting, other_threads, vcpu, event_loop, io, worker, share_paths, share, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread, share_paths } },
-	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, share_paths, new_threads, other_threads, sandbox, run } },
-	[ROLE_SANDBOX] = { "sandbox", { every_thread, heap, new_threads, other_threads, sandbox } },
+	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, share_paths, new_threads, other_threads, sandbox, sandbox_files, run } },
+	[ROLE_SANDBOX] = { "sandbox", { every_thread, heap, new_threads, other_threads, sandbox, sandbox_files } },
+	[ROLE_SANDBOX_STREAMS] = { "sandbox-streams", { every_thread, heap, new_threads, other_threads, sandbox, no_files } },
+	[ROLE_SANDBOX_CONTROL] = { "sandbox-control", { every_thread, heap, http, main_thread, share_paths, sandbox_control } },
+	[ROLE_ENCODER] = { "encoder", { every_thread, other_threads, heap, no_files, dispensable, failed_abort } },
 	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
 	[ROLE_IMAGE_DIRECTORY] = { "image-directory", { every_thread, heap, image, image_directory, dispensable, failed_abort } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
 	[ROLE_IO] = { "io", { every_thread, other_threads, event_loop, io, dispensable, failed_abort, no_heap } },
 	[ROLE_WORKER] = { "worker", { every_thread, other_threads, event_loop, worker, dispensable, failed_abort, no_heap } },
 	[ROLE_SHARE] = { "share", { every_thread, other_threads, heap, share_paths, share, share_refused, dispensable, failed_abort } },
-	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, metadata, dispensable, failed_abort } },
+	[ROLE_METADATA] = { "metadata", { every_thread, other_threads, heap, http, no_files, dispensable, failed_abort } },
 };
 /* clang-format on */

@@ -21,7 +21,7 @@ struct rule {
 
 struct role {
 	const char *name;
-	const struct rule *groups[16]; /* ends with NULL */
+	const struct rule *groups[24]; /* ends with NULL */
 };
 
 extern const struct role roles[ROLE_COUNT];

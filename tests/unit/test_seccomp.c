@@ -27,7 +27,8 @@ enum outcome { RETURNED = 10, REFUSED, TRAPPED, CRASHED, BROKEN };
 
 #define OWN_PID (-12345)
 #define ALL (BIT(ROLE_COUNT) - 1)
-#define MAIN (BIT(ROLE_STARTING) | BIT(ROLE_CONTROL) | BIT(ROLE_RUN))
+#define MAIN (BIT(ROLE_STARTING) | BIT(ROLE_CONTROL) | BIT(ROLE_SANDBOX_CONTROL) | BIT(ROLE_RUN))
+#define NO_FILES (BIT(ROLE_METADATA) | BIT(ROLE_SANDBOX_STREAMS) | BIT(ROLE_ENCODER))
 #define IMAGE (BIT(ROLE_IMAGE) | BIT(ROLE_IMAGE_DIRECTORY))
 
 struct call {
@@ -43,7 +44,9 @@ static const struct call calls[] = {
 	{ SYS_execveat, { -1 }, 0 },
 	{ SYS_clone, { CLONE_SIGHAND }, 0 },
 	{ SYS_clone, { CLONE_THREAD | CLONE_NEWNET }, 0 },
-	{ SYS_clone, { CLONE_THREAD }, BIT(ROLE_STARTING) | BIT(ROLE_RUN) | BIT(ROLE_SANDBOX) },
+	{ SYS_clone,
+	  { CLONE_THREAD },
+	  BIT(ROLE_STARTING) | BIT(ROLE_RUN) | BIT(ROLE_SANDBOX) | BIT(ROLE_SANDBOX_STREAMS) },
 	{ SYS_unshare, { 0 }, 0 },
 	{ SYS_ptrace, { -1 }, 0 },
 	{ SYS_process_vm_writev, { 0 }, 0 },
@@ -51,11 +54,9 @@ static const struct call calls[] = {
 	{ SYS_open, { 0 }, 0 },
 	{ SYS_creat, { 0 }, 0 },
 	{ SYS_open_by_handle_at, { -1 }, 0 },
-	/* For the metadata thread and a tarball's converter it always fails, as a test below shows. */
-	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_SANDBOX) | IMAGE | BIT(ROLE_METADATA) | BIT(ROLE_SHARE) },
-	{ SYS_openat,
-	  { -1, 0, O_WRONLY },
-	  MAIN | BIT(ROLE_SANDBOX) | BIT(ROLE_IMAGE) | BIT(ROLE_METADATA) | BIT(ROLE_SHARE) },
+	/* For NO_FILES and a tarball's converter it always fails, as a test below shows. */
+	{ SYS_openat, { -1 }, MAIN | BIT(ROLE_SANDBOX) | IMAGE | NO_FILES | BIT(ROLE_SHARE) },
+	{ SYS_openat, { -1, 0, O_WRONLY }, MAIN | BIT(ROLE_SANDBOX) | BIT(ROLE_IMAGE) | NO_FILES | BIT(ROLE_SHARE) },
 	{ SYS_unlink, { 0 }, MAIN },
 	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
 	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
@@ -160,6 +161,8 @@ static void the_metadata_thread_opens_no_file(UNUSED void **state)
 {
 	assert_int_equal(in_child(open_root, ROLE_CONTROL, NULL), RETURNED);
 	assert_int_equal(in_child(open_root, ROLE_METADATA, NULL), REFUSED);
+	assert_int_equal(in_child(open_root, ROLE_SANDBOX_STREAMS, NULL), REFUSED);
+	assert_int_equal(in_child(open_root, ROLE_ENCODER, NULL), REFUSED);
 	assert_int_equal(in_child(open_root, ROLE_IMAGE, NULL), REFUSED);
 }
 
