@@ -51,7 +51,8 @@ def test_each_kind_of_breach_would_be_seen(tmp_path):
 
 
 def declared() -> set[str]:
-    return set(re.findall(r"^\w.*\b(vmm_\w+)\(", (HEADERS / "vmm.h").read_text(), re.MULTILINE))
+    text = (HEADERS / "vmm.h").read_text() + (HEADERS / "vmm_sandbox.h").read_text()
+    return set(re.findall(r"^\w.*\b(vmm_\w+)\(", text, re.MULTILINE))
 
 
 def test_the_archive_exports_exactly_what_the_header_declares():
