@@ -4,12 +4,14 @@
  *
  *	vmm_sandbox_create, then any of vmm_sandbox_spawn, _put, _get and _save, then vmm_sandbox_destroy
  *
- * Jobs		A command or a copy is a job. Each job runs on a thread of the library's, so many can run at once, and
- *		your threads never parse what the guest sends. A function that starts one takes a struct vmm_job **.
- *		Pass NULL there to wait for the job's end instead: the function then returns as vmm_sandbox_wait does,
- *but with a command's status in place of 0. Failure	A sandbox fails for good when its guest ends, or when the host
- *cannot read or write its disk. Every job then fails with the cause. Errors	Beside those listed, any function can
- *return -ENOMEM, -EMFILE, or -EINVAL for a bad argument.
+ * A command or a copy is a job. Each job runs on a thread of the library's, so many can run at once, and your threads
+ * never parse what the guest sends. A function that starts one takes a struct vmm_job **. Pass NULL there to wait for
+ * the job's end instead: the function then returns as vmm_sandbox_wait does, but with a command's status in place of 0.
+ *
+ * A sandbox fails for good when its guest ends, or when the host cannot read or write its disk. Every job then fails
+ * with the cause.
+ *
+ * Beside the errors that are listed, any function can return -ENOMEM, -EMFILE, or -EINVAL for a bad argument.
  */
 #ifndef VMM_SANDBOX_H
 #define VMM_SANDBOX_H
@@ -75,8 +77,7 @@ struct vmm_sandbox_options {
 	void (*log)(void *context, const struct vmm_log_entry *entry);
 	int (*thread_start)(void *context, enum vmm_thread role);
 	bool paused;       /* the guest waits for vmm_resume, so that you can confine your own thread first */
-	bool for_template; /* add an interface even with NET_NONE; vmm_sandbox_save needs one, for the clones' network
-			    */
+	bool for_template; /* add an interface even with NET_NONE: vmm_sandbox_save needs one for the clones */
 };
 
 /* Returns -EINVAL unless name is up to VMM_SANDBOX_MAX_NAME letters and digits, and after the first also - _ . */
@@ -143,8 +144,7 @@ struct vmm_command {
 	bool tty;        /* give it a terminal, on which stderr joins stdout */
 	bool background; /* give it no streams, and end the job as soon as it has been executed */
 };
-/* The job ends when the command has exited and its output has been written. What it leaves in the background lives on.
- */
+/* The job ends once the command has exited and its output is written. What it leaves in the background lives on. */
 int vmm_sandbox_spawn(struct vmm_sandbox *sandbox, const struct vmm_command *command, struct vmm_job **job,
 		      struct vmm_error *error);
 
@@ -163,8 +163,7 @@ struct vmm_copy {
 	int fd;
 	const char *user; /* who owns what is put */
 	const char *workdir;
-	/* Shell patterns. One with no slash matches a name at any depth; one with a slash, a path from the copy's top.
-	 */
+	/* Shell patterns. One with no slash matches a name at any depth; one with a slash, a path from the top. */
 	const char *const *exclude;
 	uint64_t limit; /* get: the most bytes that may be written, with 4 KiB more for each entry; 0 means 4 GiB */
 	/* Optional, for a put. Runs on the job's thread for each template file or image that is left out. */
@@ -206,8 +205,7 @@ struct vmm_outcome {
 	uint32_t status;    /* the command's, or one of the above; 0 for any other job that succeeded */
 	bool timed_out;     /* timeout_ms passed */
 	bool cut_short;     /* a timeout, vmm_sandbox_terminate or a reader's leaving started the grace period */
-	bool out_of_memory; /* the command failed, and meanwhile the guest's kernel killed a process for lack of memory
-			     */
+	bool out_of_memory; /* the command failed, and the guest's kernel killed a process for lack of memory */
 	bool stopped;       /* the command ended during vmm_sandbox_stop */
 	bool refused;       /* the job failed in the guest, as for a missing file; other jobs are not affected */
 };

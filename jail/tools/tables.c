@@ -279,7 +279,6 @@ static const struct rule main_thread[] = {
 };
 
 static const struct rule run[] = {
-	ALLOW(setitimer, "a tick bounds a blocking write to the caller's streams"),
 	ALLOW(eventfd2, "starting a command or a copy"),
 	ALLOW(pipe2, "a detached command's output"),
 	ALLOW(socket, "another connection to a named VM", IS(0, AF_UNIX)),

@@ -1,5 +1,4 @@
-/* The guest's side of a sandbox. init.c is process 1. Each connection is served by a session, which is a child of it.
- */
+/* The guest's side of a sandbox. init.c is process 1. It forks a session for each connection. */
 #pragma once
 
 #include <limits.h>
@@ -64,10 +63,10 @@ void settings_clear(struct settings *settings);
 
 /* cgroup.c: the session's cgroup, which holds its command with all that it starts. A kernel may have none. */
 
-/* Returns its directory, which is made at the first call, or -1. */
+/* Returns its directory, which is made if there is none, or -1. */
 int cgroup_directory(void);
 
-/* Kills all that is in it, and waits a while for that. */
+/* Kills all that is in it, waits a while for that, and removes it. */
 void cgroup_kill(void);
 
 /* While it holds a process, returns a descriptor that gives POLLPRI when that may have changed; else -1. */

@@ -37,14 +37,19 @@ void cgroup_kill(void)
 {
 	AUTO_CLOSE int fd = openat(directory, "cgroup.kill", O_WRONLY | O_CLOEXEC);
 
-	if (write(fd, "1", 1) < 0)
+	if (cgroup_watch() < 0 || write(fd, "1", 1) < 0)
 		return;
 	while (cgroup_watch() >= 0 && poll(&(struct pollfd){ events, POLLPRI, 0 }, 1, KILL_WAIT_MS) > 0)
 		;
+	/* Some kernels kill every process that is born into a cgroup that was killed once. */
+	cgroup_remove();
 }
 
 void cgroup_remove(void)
 {
 	if (directory >= 0)
 		rmdir(path);
+	*path = '\0';
+	fd_close(&directory);
+	fd_close(&events);
 }

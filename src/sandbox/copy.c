@@ -79,11 +79,10 @@ static int run_put(struct vmm_job *job)
 {
 	struct copy_job *self = copy_of(job);
 	struct tree_filter filter = { (const char *const *)job->exclude, leave_out, self };
-	int result = 0;
+	int result = self->copy.mirror ? job_require(job, FEATURE_PATTERNS, "a mirror") : 0;
 
-	if (self->copy.mirror)
-		result = job_require(job, FEATURE_PATTERNS, "a mirror")
-				 ?: channel_send(&job->channel, FRAME_MIRROR, 0, NULL, 0);
+	if (!result && self->copy.mirror)
+		result = channel_send(&job->channel, FRAME_MIRROR, 0, NULL, 0);
 	if (!result)
 		result = send_request(self, FRAME_COPY_IN);
 	if (!result && self->copy.kind == VMM_COPY_STREAM)

@@ -66,8 +66,12 @@ static int fill_in_prepare(struct prepare *prepare, const struct vmm_sandbox_opt
 
 int request_prepare(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	static const struct job_kind kind = { sizeof(struct prepare), run_prepare, attend_prepare, conclude_prepare,
-					      NULL };
+	static const struct job_kind kind = {
+		.size = sizeof(struct prepare),
+		.run = run_prepare,
+		.attend = attend_prepare,
+		.conclude = conclude_prepare,
+	};
 	struct vmm_job *job = job_create(sandbox, &kind);
 	int result = job ? fill_in_prepare(CONTAINER_OF(job, struct prepare, job), options, error) : 0;
 
@@ -77,9 +81,12 @@ int request_prepare(struct vmm_sandbox *sandbox, const struct vmm_sandbox_option
 
 static int run_sync(struct vmm_job *job)
 {
-	int result = channel_send(&job->channel, FRAME_SYNC, 0, NULL, 0) ?: job_await_end(job) ?: -EPROTO;
+	int result = channel_send(&job->channel, FRAME_SYNC, 0, NULL, 0) ?: job_await_end(job);
 
-	return result == -ECONNRESET ? vmm_sandbox_check(job->sandbox, &job->error) : result;
+	/* The agent answers by closing the connection. */
+	if (result == -ECONNRESET)
+		return vmm_sandbox_check(job->sandbox, &job->error);
+	return result ?: -EPROTO;
 }
 
 int vmm_sandbox_sync(struct vmm_sandbox *sandbox, struct vmm_job **job, struct vmm_error *error)

@@ -160,9 +160,10 @@ static int put_directory(const struct layout *layout, uint32_t number)
 		{ ROOT_INODE, sizeof(entries[0]), 2, TYPE_DIRECTORY, ".." },
 		{ is_root ? LOST_INODE : 0, BLOCK_BYTES - 2 * sizeof(entries[0]), 10, TYPE_DIRECTORY, "lost+found" },
 	};
+	size_t offset = (size_t)(number - 1) * INODE_BYTES;
+	int result = put(layout, describe(layout, 0).inode_table, offset, &inode, sizeof(inode));
 
-	return put(layout, describe(layout, 0).inode_table, (size_t)(number - 1) * INODE_BYTES, &inode, sizeof(inode))
-		       ?: put(layout, inode.first_block, 0, entries, sizeof(entries));
+	return result ?: put(layout, inode.first_block, 0, entries, sizeof(entries));
 }
 
 static int put_superblock(const struct layout *layout)

@@ -4,7 +4,7 @@
  *	running ---- EXIT ----> draining ---- its output is written ----> ended
  *
  * In either state the timeout, vmm_sandbox_terminate or a reader's leaving can start the grace period. When that is
- *over the job ends and closes its connection, at which the agent kills the command.
+ * over, the job ends and closes its connection, at which the agent kills the command.
  */
 #include <signal.h>
 #include <string.h>
@@ -141,6 +141,15 @@ static bool is_relaying(const struct spawn *spawn)
 	       queue_length(&spawn->streams[STDERR_FILENO].queue);
 }
 
+static int move_data(struct spawn *spawn)
+{
+	int result = pass_on_wishes(spawn);
+
+	if (!result)
+		result = streams_serve(spawn->streams, &spawn->job.channel, NULL);
+	return result ?: check_streams(spawn);
+}
+
 static int relay(struct spawn *spawn)
 {
 	struct channel *channel = &spawn->job.channel;
@@ -152,7 +161,7 @@ static int relay(struct spawn *spawn)
 		if (result > 0)
 			result = take_news(spawn, &frame);
 		else if (!result)
-			result = pass_on_wishes(spawn) ?: streams_serve(spawn->streams, channel, NULL) ?: check_streams(spawn);
+			result = move_data(spawn);
 	}
 	for (int i = STDOUT_FILENO; i < STREAM_COUNT && !result; i++)
 		stream_close(&spawn->streams[i]);

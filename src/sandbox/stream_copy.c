@@ -95,9 +95,10 @@ int stream_copy_receive(struct vmm_job *job, int fd, const char *path, uint64_t 
 	while (!(result = next_frame(job, &frame)) && frame.type != FRAME_END) {
 		if (frame.type == FRAME_HOLE && frame_copy(&frame, &hole, sizeof(hole)))
 			result = write_out(job, fd, NULL, hole, budget);
+		else if (frame.type == FRAME_CONTENTS)
+			result = write_out(job, fd, frame.payload, frame.length, budget);
 		else
-			result = frame.type == FRAME_CONTENTS ? write_out(job, fd, frame.payload, frame.length, budget)
-							      : -EPROTO;
+			result = -EPROTO;
 		if (result < 0)
 			break;
 	}

@@ -112,8 +112,8 @@ static int explain_load(int result, const char *folder, const struct vmm_load_re
 
 int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error)
 {
-	static const enum vmm_huge_pages small_pages =
-		VMM_HUGE_PAGES_NONE; /* a clone owns only the pages that it writes */
+	/* So that a clone owns only the pages that it writes. */
+	static const enum vmm_huge_pages small_pages = VMM_HUGE_PAGES_NONE;
 	struct paths paths;
 	struct vmm_load_request request = {
 		.size = sizeof(request),

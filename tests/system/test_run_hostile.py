@@ -202,7 +202,9 @@ def test_landlock_refuses_a_directory_that_was_not_named(agent, outside):
     fake.send(frame(EXIT))
     fake.await_frame(COPY_OUT)
     fake.send(folder(b"top", file(b"planted")))
-    assert read_until(fake.process.stderr.fileno(), b"\n") == b'vmm: --copy-out: cannot write "out": Permission denied\n'
+    assert (
+        read_until(fake.process.stderr.fileno(), b"\n") == b'vmm: --copy-out: cannot write "out": Permission denied\n'
+    )
     assert os.listdir(work / "out") == []
 
 

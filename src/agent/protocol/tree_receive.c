@@ -275,7 +275,7 @@ static int step(struct receiver *receiver)
 {
 	struct frame frame;
 	struct entry entry;
-	int result = next_frame(receiver, &frame);
+	int parent, result = next_frame(receiver, &frame);
 
 	if (result)
 		return result;
@@ -289,8 +289,10 @@ static int step(struct receiver *receiver)
 	result = charge(receiver, TREE_ENTRY_COST);
 	if (result < 0)
 		return result;
-	return (entry.type == FRAME_DIRECTORY ? enter_folder : write_leaf)(receiver, find_parent(receiver, &entry),
-									   &entry);
+	parent = find_parent(receiver, &entry);
+	if (entry.type == FRAME_DIRECTORY)
+		return enter_folder(receiver, parent, &entry);
+	return write_leaf(receiver, parent, &entry);
 }
 
 int tree_receive(struct channel *channel, const struct place *place, struct tree_rules *rules, struct vmm_error *error)

@@ -28,7 +28,9 @@ static int cannot_read(const struct sender *sender)
 /* Other processes go on changing the tree. What has vanished since the listing is no longer a part of it. */
 static int skip_if_gone(const struct sender *sender)
 {
-	return sender->depth && (errno == ENOENT || errno == ESTALE) ? 0 : cannot_read(sender);
+	bool has_changed_kind = errno == ELOOP || errno == EINVAL; /* a file has become a link, or a link a file */
+
+	return sender->depth && (errno == ENOENT || errno == ESTALE || has_changed_kind) ? 0 : cannot_read(sender);
 }
 
 static int send_entry(struct sender *sender, enum frame_type type, const struct stat *status, const char *name,
@@ -111,6 +113,11 @@ static int enter_folder(struct sender *sender, int *fd, const char *name, const 
 	return 0;
 }
 
+static bool is_special(const struct stat *status)
+{
+	return !S_ISREG(status->st_mode) && !S_ISDIR(status->st_mode);
+}
+
 static int visit(struct sender *sender, int parent, const char *name, bool follow)
 {
 	AUTO_CLOSE int fd = -1;
@@ -122,16 +129,16 @@ static int visit(struct sender *sender, int parent, const char *name, bool follo
 		return 0;
 	if (S_ISLNK(status.st_mode))
 		return send_link(sender, parent, name, &status);
-	if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
-		return sender->depth ? 0
-				     : error_set(sender->error, EINVAL, "\"%s\" is neither a file nor a directory",
-						 sender->path.text);
+	if (is_special(&status) && !sender->depth)
+		return error_set(sender->error, EINVAL, "\"%s\" is neither a file nor a directory", sender->path.text);
+	if (is_special(&status))
+		return 0;
 	fd = openat(parent, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | (follow ? 0 : O_NOFOLLOW));
 	if (fd < 0 || fstat(fd, &status) < 0)
 		return skip_if_gone(sender);
 	if (S_ISDIR(status.st_mode))
 		return enter_folder(sender, &fd, name, &status);
-	return S_ISREG(status.st_mode) ? send_file(sender, fd, name, &status) : 0;
+	return is_special(&status) ? 0 : send_file(sender, fd, name, &status);
 }
 
 /* Sends the next entry of the innermost directory, or its end. */

@@ -55,8 +55,8 @@ const struct syntax ps_syntax = { "vmm ps", "usage: vmm ps [OPTIONS]\n\nLists yo
 const struct syntax stop_syntax = {
 	"vmm stop",
 	"usage: vmm stop [OPTIONS] NAME...\n\n"
-	"Sends SIGTERM to a VM's processes, waits for them for the grace period, and ends the VM. Its disk is then "
-	"gone.\n",
+	"Sends SIGTERM to a VM's processes, waits for them for the grace period, and ends the VM.\n"
+	"Its disk is then gone.\n",
 	.rows = stop_rows,
 	.take = take_grace,
 	.operands = ANY_OPERANDS,
@@ -71,8 +71,8 @@ const struct syntax logs_syntax = {
 
 const struct syntax wait_syntax = {
 	"vmm wait",
-	"usage: vmm wait NAME\n\nWaits for a VM's command, or else for the VM's end. Prints the status, and exits with "
-	"it.\n",
+	"usage: vmm wait NAME\n\nWaits for a VM's command, or else for the VM's end.\n"
+	"Prints the status, and exits with it.\n",
 	.operands = 1,
 };
 

@@ -42,16 +42,19 @@ enum {
 
 /* clang-format off */
 static const struct option_row rows[] = {
-	{ "env", "NAME[=VALUE]", "set a variable; without a value, pass the host's", .letter = 'e', .key = ENV, .use = RUNS },
+	{ "env", "NAME[=VALUE]", "set a variable; without a value, pass the host's",
+		.letter = 'e', .key = ENV, .use = RUNS },
 	{ "env-file", "FILE", "the same for each line of a file", .key = ENV_FILE, .use = RUNS },
 	{ "workdir", "DIR", "where the command runs (/work)", TEXT_IN(workdir), .letter = 'w', .use = ANY },
-	{ "user", "USER[:GROUP]", "whom it runs as, and who owns what is copied in (root)", TEXT_IN(user), .letter = 'u', .use = ANY },
+	{ "user", "USER[:GROUP]", "whom it runs as, and who owns what is copied in (root)",
+		TEXT_IN(user), .letter = 'u', .use = ANY },
 	{ "tty", "", "give it a terminal", IN(tty), .letter = 't', .use = RUNS },
 	{ "interactive", "", "accepted out of habit: stdin is always passed", .letter = 'i', .use = RUNS },
 	{ "copy-in", "HOST[:GUEST]", "copy a file or directory in before it", .key = COPY_IN, .use = RUNS },
 	{ "copy-out", "GUEST[:HOST]", "copy one out after it, even if it fails", .key = COPY_OUT, .use = RUNS },
 	{ "copy-out-limit", "SIZE", "the most that the guest may copy out (4G)", .key = LIMIT, .use = ANY },
-	{ "exclude", "PATTERN", "leave what matches out of the copies", .flags = OPTION_NOT_EMPTY, .key = EXCLUDE, .use = ANY },
+	{ "exclude", "PATTERN", "leave what matches out of the copies",
+		.flags = OPTION_NOT_EMPTY, .key = EXCLUDE, .use = ANY },
 	{ "mirror", "", "delete what a copy's destination has and its source lacks", IN(mirror), .use = ANY },
 	{ "timeout", "TIME", "end it after 90, 10m or 2h, with status 124", .key = TIMEOUT, .use = ANY },
 	{ "grace", "TIME", "how long it has to end after a signal or the timeout (5s)", .key = GRACE, .use = RUNS },
@@ -66,8 +69,10 @@ static const struct option_row rows[] = {
 	{ "name", "NAME", "the hostname, and the name by which `vmm exec` reaches the VM", .key = NAME, .use = MAKES_VM },
 	{ "detach", "", "keep the VM running, for `vmm exec`", IN(detach), .letter = 'd', .use = VERB_RUN },
 	{ "net", "MODE", "none, user or tap:NAME (none)", .key = NET, .use = MAKES_VM },
-	{ "publish", "[ADDR:]HOST:GUEST", "with user: forward a TCP port of 127.0.0.1 or ADDR", .letter = 'p', .key = PUBLISH, .use = MAKES_VM },
-	{ "allow-private", "", "with user: let the guest reach private networks", IN(sandbox.allow_private), .use = MAKES_VM },
+	{ "publish", "[ADDR:]HOST:GUEST", "with user: forward a TCP port of 127.0.0.1 or ADDR",
+		.letter = 'p', .key = PUBLISH, .use = MAKES_VM },
+	{ "allow-private", "", "with user: let the guest reach private networks",
+		IN(sandbox.allow_private), .use = MAKES_VM },
 	{ "ip", "ADDR/BITS", "with a tap: the guest's address", TEXT_IN(ip), .use = MAKES_VM },
 	{ "gateway", "ADDR", "with a tap: its router", TEXT_IN(gateway), .use = MAKES_VM },
 	{ "dns", "ADDR", "with a tap: its name server", TEXT_IN(dns), .use = MAKES_VM },
@@ -177,9 +182,8 @@ const struct syntax exec_syntax = {
 const struct syntax cp_syntax = {
 	.command = "vmm cp",
 	.usage = "usage: vmm cp [OPTIONS] PATH NAME:PATH\n       vmm cp [OPTIONS] NAME:PATH PATH\n\n"
-		 "Copies a file or directory into a running VM, or out of it. If the destination is a directory, the "
-		 "copy\n"
-		 "goes inside it. DIR/. stands for what DIR holds.\n",
+		 "Copies a file or directory into a running VM, or out of it. If the destination is a directory,\n"
+		 "the copy goes inside it. DIR/. stands for what DIR holds.\n",
 	.rows = rows,
 	.take = take,
 	.use = VERB_CP,

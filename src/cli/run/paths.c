@@ -172,15 +172,17 @@ int paths_open(struct paths *paths, const struct run_options *options, const cha
 		return result;
 	paths->sources = calloc(options->copy_in.count / 2 + 1, sizeof(*paths->sources));
 	paths->destinations = calloc(options->copy_out.count / 2 + 1, sizeof(*paths->destinations));
-	result = paths->sources && paths->destinations ? 0 : error_no_memory(error);
-	for (size_t i = 0; i < options->copy_in.count / 2 && !result; i++)
-		result = error_prefix(error,
-				      open_source(paths, &paths->sources[i], options->copy_in.items[2 * i], error),
-				      "%s", options->copy_in_name);
-	if (!result)
-		result = error_prefix(error, open_destinations(paths, &options->copy_out, error), "%s",
-				      options->copy_out_name);
-	if (!result && template_dir)
+	if (!paths->sources || !paths->destinations)
+		return error_no_memory(error);
+	for (size_t i = 0; i < options->copy_in.count / 2; i++) {
+		result = open_source(paths, &paths->sources[i], options->copy_in.items[2 * i], error);
+		if (result < 0)
+			return error_prefix(error, result, "%s", options->copy_in_name);
+	}
+	result = open_destinations(paths, &options->copy_out, error);
+	if (result < 0)
+		return error_prefix(error, result, "%s", options->copy_out_name);
+	if (template_dir)
 		result = open_template(paths, template_dir, error);
 	return result ?: start_mover(paths, error);
 }

@@ -277,6 +277,14 @@ struct vmm_command session_command(const struct session *session)
 	};
 }
 
+/* A run whose files do not come out in time has failed, even if its command ended with 0. */
+static int status_if_grace_ends(const struct vmm_outcome *outcome)
+{
+	if (outcome->timed_out)
+		return VMM_STATUS_TIMED_OUT;
+	return outcome->status ? (int)outcome->status : VMM_STATUS_FAILED;
+}
+
 static int run_command(struct session *session, struct vmm_outcome *outcome)
 {
 	struct vmm_command command = session_command(session);
@@ -298,7 +306,7 @@ static int run_command(struct session *session, struct vmm_outcome *outcome)
 		result = watch_job(watch, watch->command, outcome, &session->error);
 	terminal_restore();
 	if (outcome->cut_short)
-		watch_start_grace(watch, outcome->timed_out ? VMM_STATUS_TIMED_OUT : (int)outcome->status ?: VMM_STATUS_FAILED);
+		watch_start_grace(watch, status_if_grace_ends(outcome));
 	if (!result && outcome->stopped && outcome->status > VMM_STATUS_SIGNALLED)
 		return error_set(&session->error, ESHUTDOWN, "the VM was stopped");
 	return result;
