@@ -1,14 +1,21 @@
 #include "api/api.h"
 
+#include "api/firecracker.h"
 #include "api/routes.h"
+
+struct vmm_serial api_default_serial(const struct api *api)
+{
+	return (struct vmm_serial){
+		.size = sizeof(struct vmm_serial),
+		.output_fd = api->console_output,
+		.input_fd = api->console_input,
+		.when_full = as_firecracker() ? VMM_SERIAL_DROP : VMM_SERIAL_WAIT,
+	};
+}
 
 int api_set_defaults(const struct api *api, struct vmm_error *error)
 {
-	struct vmm_serial serial = {
-		.size = sizeof(serial),
-		.output_fd = api->console_output,
-		.input_fd = api->console_input,
-	};
+	struct vmm_serial serial = api_default_serial(api);
 	struct vmm_machine machine = *vmm_get_config(api->vm)->machine;
 	int result;
 
@@ -72,6 +79,9 @@ bool api_started(const struct api *api)
 void api_note_vsock(struct api *api)
 {
 	const struct vmm_vsock *vsock = vmm_get_config(api->vm)->vsock;
+	sigset_t earlier = socket_file_hold_signals();
 
 	socket_file_note(&api->vsock, vsock ? vsock->uds_path : NULL);
+	socket_file_note(&api->new_vsock, NULL);
+	socket_file_release_signals(&earlier);
 }

@@ -30,7 +30,8 @@ struct api {
 	struct route_counts *route_counts; /* one for each route */
 	bool machine_set;
 	bool resume_owed;
-	struct socket_file vsock; /* for a signal handler, which cannot ask the library */
+	struct socket_file vsock;     /* for a signal handler, which cannot ask the library */
+	struct socket_file new_vsock; /* likewise, from when it is made until api_note_vsock */
 };
 
 int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error);
@@ -40,6 +41,9 @@ void api_close(struct api *api);
 
 /* Gives a new api->vm the settings that come from the command line. */
 int api_set_defaults(const struct api *api, struct vmm_error *error);
+
+/* The serial port before any key is set. */
+struct vmm_serial api_default_serial(const struct api *api);
 
 /* Boots the VM, or restores it if snapshot is not NULL. */
 int api_start(struct api *api, const struct vmm_load_request *snapshot, struct vmm_error *error);

@@ -34,9 +34,12 @@ const struct field machine_fields[] = {
 	{ 0 },
 };
 
+static const char *const when_full_names[] = { [VMM_SERIAL_WAIT] = "Wait", [VMM_SERIAL_DROP] = "Drop", NULL };
+
 const struct field serial_fields[] = {
 	FIELD(vmm_serial, serial_out_path),
 	FIELD(vmm_serial, rate_limiter),
+	FIELD(vmm_serial, when_full, .flags = ZERO_IS_ABSENT, .names = when_full_names),
 	{ 0 },
 };
 
@@ -163,11 +166,7 @@ int patch_machine(struct call *call, struct vmm_error *error)
 
 int put_serial(struct call *call, struct vmm_error *error)
 {
-	struct vmm_serial serial = {
-		.size = sizeof(serial),
-		.output_fd = call->api->console_output,
-		.input_fd = call->api->console_input,
-	};
+	struct vmm_serial serial = api_default_serial(call->api);
 	int result = schema_decode(serial_fields, call->body, &serial, error);
 
 	return result < 0 ? result : vmm_set_serial(call->api->vm, &serial, error);

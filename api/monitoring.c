@@ -1,4 +1,5 @@
 /* The routes of the log and the metrics. */
+#include "api/file_use.h"
 #include "api/handlers.h"
 #include "api/logger.h"
 
@@ -14,7 +15,10 @@ int put_logger(struct call *call, struct vmm_error *error)
 	};
 	int result = schema_decode(fields, call->body, &change, error);
 
-	return result < 0 ? result : logger_configure(&change, error);
+	if (result < 0)
+		return result;
+	result = file_use_check_output(call->api->vm, change.log_path, error);
+	return result < 0 ? error_blame(error, result, "log_path") : logger_configure(&change, error);
 }
 
 int put_metrics(struct call *call, struct vmm_error *error)
@@ -40,6 +44,9 @@ int put_metrics(struct call *call, struct vmm_error *error)
 			return schema_within("properties", result, error);
 		}
 	}
+	result = file_use_check_output(call->api->vm, settings.metrics_path, error);
+	if (result < 0)
+		return error_blame(error, result, "metrics_path");
 	return metrics_open(&call->api->metrics, &settings, error);
 }
 

@@ -478,6 +478,12 @@ components:
       properties:
         serial_out_path: {<<: *text, description: A file or FIFO in place of stdout.}
         rate_limiter: *bucket
+        when_full:
+          description: >-
+            Whether the guest waits for a slow reader and the rate limiter, or its output is dropped. The default is
+            Wait, or Drop under the name firecracker.
+          type: string
+          enum: [Wait, Drop]
     SerialChange:
       type: object
       additionalProperties: false

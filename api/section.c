@@ -32,7 +32,7 @@ static json_t *encode_serial(const void *config)
 
 	if (as_firecracker()) /* whose clients refuse a key that its schema lacks */
 		return NULL;
-	if (!serial || !(serial->serial_out_path || token_bucket_enabled(&serial->rate_limiter)))
+	if (!serial || !(serial->serial_out_path || serial->when_full || token_bucket_enabled(&serial->rate_limiter)))
 		return NULL;
 	return schema_encode(serial_fields, serial);
 }

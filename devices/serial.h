@@ -9,7 +9,11 @@
 #include "devices/uart.h"
 #include "io/loop.h"
 
-#define SERIAL_COUNTERS(X) X(read_count) X(write_count) X(missed_write_count) X(rate_limiter_throttled_events)
+#define SERIAL_COUNTERS(X)                                                                                             \
+	X(read_count)                                                                                                  \
+	X(write_count) X(missed_write_count) X(rate_limiter_throttled_events) X(rate_limiter_dropped_bytes)
+
+#define SERIAL_BACKLOG_BYTES (64 * KIB)
 
 /* The descriptors stay the caller's; either may be -1. */
 struct serial_host {
@@ -18,6 +22,7 @@ struct serial_host {
 	struct loop *loop;
 	const struct log *log;
 	const atomic_bool *stop_waiting; /* a vCPU that waits for the reader gives up when this is set */
+	bool drops;                      /* the guest never waits */
 };
 
 struct serial {
@@ -27,8 +32,10 @@ struct serial {
 		SERIAL_COUNTERS(COUNTER_MEMBER)
 	} counters;
 
-	struct loop_watch input; /* IO thread, both */
+	struct loop_watch input; /* IO thread, all four */
 	struct loop_watch input_wanted;
+	struct loop_watch output;
+	struct loop_watch output_wanted;
 
 	pthread_mutex_t lock; /* guards this group, and is never held for long */
 	struct uart uart;
@@ -41,6 +48,9 @@ struct serial {
 	pthread_mutex_t output_lock; /* guards this group, and is held while waiting for the reader */
 	uint8_t unsent[VMM_MAX_VCPUS];
 	uint32_t unsent_count;
+	uint8_t *backlog; /* a ring for what the reader has not taken; NULL unless the port drops */
+	uint32_t backlog_start;
+	uint32_t backlog_count;
 };
 
 /* After a failure there is nothing to destroy. */
@@ -52,6 +62,9 @@ struct counters serial_counters(const struct serial *serial);
 
 /* Any thread. */
 void serial_set_limit(struct serial *serial, const struct vmm_token_bucket *config);
+
+/* Any thread, once the guest has ended. Gives the reader a moment to take the backlog, and drops the rest. */
+void serial_finish(struct serial *serial);
 
 /* Each vCPU calls this before it enters the guest after a pause, to send what that pause held up. */
 void serial_resume(struct serial *serial);

@@ -187,6 +187,7 @@ int pool_remove(const char *path, unsigned version, struct vmm_error *error)
 {
 	AUTO_CLOSE_CGROUP struct cgroup pool = { 0 };
 	AUTO_CLOSE_CGROUP struct cgroup tops = { 0 };
+	uint64_t deadline = clock_now() + EMPTYING_WAIT_NS;
 	int size = open_pool(&pool, path, version, error);
 	int result;
 
@@ -198,7 +199,10 @@ int pool_remove(const char *path, unsigned version, struct vmm_error *error)
 	if (result < 0)
 		return error_prefix(error, result, "cannot remove the pool \"%s\"", path);
 
-	result = remove_slots(&pool, (unsigned)size);
+	/* A process leaves the list a little before it leaves the cgroup. */
+	do
+		result = remove_slots(&pool, (unsigned)size);
+	while (result == -EBUSY && tries_again(-EAGAIN, deadline));
 	for (unsigned i = 0; i < tops.count && !result; i++) {
 		if (unlinkat(tops.folders[i].fd, path, AT_REMOVEDIR) < 0 && errno != ENOENT)
 			result = -error_number();

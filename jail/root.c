@@ -91,6 +91,15 @@ static int create_file(int folder, const char *name, mode_t mode, struct undo **
 	return result < 0 ? error_errno(error, "cannot create \"%s\"", name) : result;
 }
 
+/* Whether name is the only name of the open file. */
+static bool is_only_name(int folder, const char *name, int fd)
+{
+	struct stat named, opened;
+
+	return !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) && !fstat(fd, &opened) && named.st_nlink == 1 &&
+	       named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+}
+
 static int copy_executable(int folder, const char *name, int source, struct undo **undo, struct vmm_error *error)
 {
 	AUTO_CLOSE int copy = create_file(folder, name, 0555, undo, error);
@@ -160,7 +169,8 @@ static int furnish(struct root *root, const struct jail *jail, int executable, s
 	if (root->pid_file < 0)
 		return root->pid_file;
 	result = make_devices(root->folder, jail, undo, error);
-	if (!result && executable >= 0)
+	/* If --exec-file is in its place already, replacing it would lose it should the start fail. */
+	if (!result && executable >= 0 && !is_only_name(root->folder, jail->name, executable))
 		result = copy_executable(root->folder, jail->name, executable, undo, error);
 	if (result < 0)
 		return result;

@@ -5,6 +5,7 @@
 #include <linux/fs.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -113,6 +114,17 @@ bool file_is_at(int fd, const char *path)
 
 	return !fstat(fd, &opened) && !stat(path, &named) && opened.st_dev == named.st_dev &&
 	       opened.st_ino == named.st_ino;
+}
+
+int file_check_unlocked(int fd, const char *path, struct vmm_error *error)
+{
+	if (flock(fd, LOCK_SH | LOCK_NB) == 0)
+		return flock(fd, LOCK_UN) < 0 ? error_errno(error, "cannot unlock \"%s\"", path) : 0;
+	if (errno == EWOULDBLOCK)
+		return error_set(error, EBUSY,
+				 "\"%s\" is in use as a VM's image, or locked by another program; name another file",
+				 path);
+	return errno == ENOLCK ? 0 : error_errno(error, "cannot tell whether \"%s\" is locked", path);
 }
 
 int file_resize(int fd, uint64_t size)

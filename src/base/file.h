@@ -32,6 +32,9 @@ int file_open_folder(const char *path, int flags);
 bool file_same(int a, int b);
 bool file_is_at(int fd, const char *path);
 
+/* Refuses a file that a VM of any process has locked as its image. path is for the message. */
+int file_check_unlocked(int fd, const char *path, struct vmm_error *error);
+
 /* Each returns 0 or a negative errno. */
 MUST_USE int file_resize(int fd, uint64_t size);
 MUST_USE int file_sync_data(int fd);
@@ -74,7 +77,7 @@ int file_draft_examine(struct file_draft *draft, const char *path, struct vmm_er
 /* Whether two examined drafts have one target. */
 bool file_drafts_collide(const struct file_draft *a, const struct file_draft *b);
 
-/* Opens fd for an examined draft: an empty file, unless it is in place. */
+/* Opens fd for an examined draft: an empty file, unless it is in place. A target that is locked is refused. */
 int file_draft_create(struct file_draft *draft, struct vmm_error *error);
 
 /* Examines and creates. */

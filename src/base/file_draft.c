@@ -2,9 +2,10 @@
  * A draft goes through three states:
  *
  *	nameless	It is written and synced. If its writer dies, the kernel removes it.
- *	named		It is ".NAME.vmm-new" beside its target, since only a name can be renamed. One draft at a time
- *can have that name, so writers take turns. Signals that would end the process wait. committed	It has been renamed to
- *its target.
+ *	named		It is ".NAME.vmm-new" beside its target, since only a name can be renamed.
+ *	committed	It has been renamed to its target.
+ *
+ * One draft at a time can have that name, so writers take turns. Meanwhile, signals that would end the process wait.
  *
  * Where a nameless file cannot be made or linked, a draft is named from the start. Its writer holds a shared flock on
  * it, so a named draft that is not locked was left by a writer that died.
@@ -275,8 +276,10 @@ static int keep_rights(const struct file_draft *draft, struct vmm_error *error)
 
 int file_draft_create(struct file_draft *draft, struct vmm_error *error)
 {
-	int result;
+	int result = draft->old_fd < 0 ? 0 : file_check_unlocked(draft->old_fd, draft->target, error);
 
+	if (result < 0)
+		return result;
 	if (draft->in_place) {
 		draft->fd = fd_open_file(draft->target, O_RDWR, error);
 		return draft->fd < 0 ? fd_take(&draft->fd) : 0;

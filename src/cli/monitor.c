@@ -11,6 +11,7 @@
 
 #include "api/config.h"
 #include "api/document.h"
+#include "api/file_use.h"
 #include "api/firecracker.h"
 #include "api/server.h"
 #include "base/clock.h"
@@ -30,7 +31,13 @@ static void remove_traces(int signal)
 {
 	socket_file_remove(&api_socket);
 	socket_file_remove(&api.vsock);
+	socket_file_remove(&api.new_vsock);
 	metrics_report_signal(&api, signal);
+}
+
+static void on_socket_made(UNUSED void *context, const char *path)
+{
+	socket_file_note(&api.new_vsock, path);
 }
 
 /* Ends the process if result is an error. flag may be NULL. */
@@ -71,6 +78,7 @@ static void on_start_ended(bool started)
 	struct vmm_error error;
 
 	if (!started) {
+		file_use_close_mistaken();
 		terminal_restore();
 		return;
 	}
@@ -119,6 +127,7 @@ static void open_logger(const struct flags *flags)
 	if (flags->boot_timer && !change.level)
 		change.level = "Info";
 	logger_set_id(flags->id);
+	require(file_use_check_output(NULL, change.log_path, &error), "--log-path", &error);
 	result = logger_configure(&change, &error);
 	if (result == -EINVAL) {
 		logger_report("--level: %s", error.message);
@@ -133,6 +142,7 @@ static void open_metrics(const struct flags *flags)
 	struct metrics_settings settings = { .metrics_path = flags->metrics_path };
 	struct vmm_error error;
 
+	require(file_use_check_output(NULL, flags->metrics_path, &error), "--metrics-path", &error);
 	if (flags->metrics_path)
 		require(metrics_open(&api.metrics, &settings, &error), "--metrics-path", &error);
 	if (flags->start_time_us) {
@@ -175,8 +185,10 @@ static void open_api(const struct flags *flags)
 		.log = logger_write,
 		.thread_start = seccomp_thread_start,
 		.memory_lost = process_memory_lost,
+		.file_use = file_use_of,
 		.drive_failed = process_drive_failed,
 		.absent_reads_zero = as_firecracker(),
+		.socket_made = on_socket_made,
 	};
 	api.console_input = terminal_in_background() ? -1 : STDIN_FILENO;
 	api.console_output = STDOUT_FILENO;
@@ -264,6 +276,7 @@ void monitor_run(const struct flags *flags)
 	struct vmm_exit end;
 
 	prepare_process();
+	file_use_watch(&api, (struct flag_files){ flags->config_file, flags->metadata, flags->seccomp_filter });
 	open_logger(flags);
 	has_api = !flags->no_api;
 	if (has_api)

@@ -34,6 +34,17 @@ static int listen_on(struct listener *listener, const char *path, struct vmm_err
 	return 0;
 }
 
+static int listen_and_tell(const struct vmm *vm, struct listener *listener, const char *path, struct vmm_error *error)
+{
+	sigset_t earlier = socket_file_hold_signals();
+	int result = listen_on(listener, path, error);
+
+	if (!result && vm->options->socket_made)
+		vm->options->socket_made(vm->options->context, path);
+	socket_file_release_signals(&earlier);
+	return result;
+}
+
 static int check_vsock(UNUSED struct vmm *vm, struct vm_device *device, UNUSED const struct vm_device *old,
 		       struct vmm_error *error)
 {
@@ -46,7 +57,7 @@ static int check_vsock(UNUSED struct vmm *vm, struct vm_device *device, UNUSED c
 	return config->uds_path ? error_blame(error, unix_address(config->uds_path, &address, error), "uds_path") : 0;
 }
 
-static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
+static int open_vsock(struct vmm *vm, struct vm_device *device, struct vm_device *old, struct vmm_error *error)
 {
 	const struct vmm_vsock *config = device->config;
 	struct listener *listener = old ? old->host : NULL;
@@ -61,7 +72,7 @@ static int open_vsock(UNUSED struct vmm *vm, struct vm_device *device, struct vm
 	if (!listener)
 		return error_no_memory(error);
 	*listener = (struct listener){ .fd = -1, .holders = 1 };
-	result = config->uds_path ? listen_on(listener, config->uds_path, error) : 0;
+	result = config->uds_path ? listen_and_tell(vm, listener, config->uds_path, error) : 0;
 	if (result < 0) {
 		free(listener);
 		return error_blame(error, result, "uds_path");

@@ -236,6 +236,8 @@ int vmm_set_serial(struct vmm *vm, const struct vmm_serial *serial, struct vmm_e
 
 	if (result < 0)
 		return result;
+	if (config.when_full > VMM_SERIAL_DROP)
+		return error_field(error, "when_full", EINVAL, "there is no such setting");
 	if (config.input_fd >= 0) {
 		input = fd_duplicate(config.input_fd, error);
 		if (input < 0)

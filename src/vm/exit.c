@@ -25,6 +25,7 @@ static void end(struct machine *machine, enum vmm_exit_reason reason, const char
 	if (atomic_exchange(&machine->ending, true))
 		return;
 	vcpu_group_halt(&machine->vcpus);
+	serial_finish(&machine->serial);
 	machine->exit.reason = reason;
 	snprintf(machine->exit.message, sizeof(machine->exit.message), "%s%s", what, detail);
 	machine->ended = true;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <stdio.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include "vm/machine.h"
@@ -103,17 +102,6 @@ static const char *snapshot_use(const struct machine *machine, int fd, enum file
 
 /* ---- The checks ---- */
 
-int file_use_check_lock(int fd, const char *path, struct vmm_error *error)
-{
-	if (fd < 0)
-		return 0;
-	if (flock(fd, LOCK_SH | LOCK_NB) == 0)
-		return flock(fd, LOCK_UN) < 0 ? error_errno(error, "cannot unlock \"%s\"", path) : 0;
-	if (errno == EWOULDBLOCK)
-		return in_use(path, "a VM's image, or locked by another program", error);
-	return errno == ENOLCK ? 0 : error_errno(error, "cannot tell whether \"%s\" is locked", path);
-}
-
 int vm_examine_output(struct vmm *vm, struct file_draft *draft, const char *path, enum file_role role,
 		      struct vmm_error *error)
 {
@@ -129,7 +117,7 @@ int vm_examine_output(struct vmm *vm, struct file_draft *draft, const char *path
 	use = kept_as(vm, &file, text) ?: appended_as(vm, &file);
 	if (!use)
 		use = callers_use(vm, &file, VMM_FILE_REPLACE) ?: snapshot_use(vm->machine, draft->old_fd, role);
-	return use ? in_use(path, use, error) : file_use_check_lock(draft->old_fd, path, error);
+	return in_use(path, use, error);
 }
 
 /* One line more would spoil a snapshot, and a log is opened before anybody names the snapshot to load. */
@@ -143,7 +131,7 @@ static int check_contents(const char *path, struct vmm_error *error)
 		return 0;
 	if (is_state_file(fd, &id) || (!snapshot_mark_read(fd, &mark, NULL) && !snapshot_id_is_none(mark.id)))
 		return in_use(path, "a snapshot", error);
-	return file_use_check_lock(fd, path, error);
+	return file_check_unlocked(fd, path, error);
 }
 
 int vmm_check_output(struct vmm *vm, const char *path, struct vmm_error *error)

@@ -8,9 +8,6 @@
 
 #include "base/file.h"
 
-/* Refuses a file that a VM of any process has locked as its image. fd is -1 if there is no file. */
-int file_use_check_lock(int fd, const char *path, struct vmm_error *error);
-
 enum file_role { FILE_AS_STATE, FILE_AS_MEMORY, FILE_AS_WORKING_SET };
 
 /* Examines a draft that a started VM is to write, and refuses a target that is in use. */

@@ -93,8 +93,12 @@ static int add_serial(struct machine *machine, struct vmm_error *error)
 {
 	const struct vmm_serial unset = { .input_fd = -1, .output_fd = -1 };
 	const struct vmm_serial *config = machine->vm->serial ? machine->vm->serial : &unset;
-	struct serial_host host = { config->input_fd, config->output_fd, &machine->loop, &machine->vm->log,
-				    &machine->vcpus.stop_waiting };
+	struct serial_host host = { config->input_fd,
+				    config->output_fd,
+				    &machine->loop,
+				    &machine->vm->log,
+				    &machine->vcpus.stop_waiting,
+				    config->when_full == VMM_SERIAL_DROP };
 	int result;
 
 	if (config->serial_out_path) {

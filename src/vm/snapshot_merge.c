@@ -4,7 +4,6 @@
 
 #include "base/sized.h"
 #include "memory/pages.h"
-#include "vm/file_use.h"
 #include "vm/snapshot_diff.h"
 
 #define RUN_PAGES 64
@@ -171,8 +170,7 @@ static int open_output(struct merge *merge, struct vmm_error *error)
 		if (file_same(merge->output.old_fd, merge->layers[i].fd))
 			return error_set(error, EBUSY, "\"%s\" is in use as the diff \"%s\"; name another output", path,
 					 merge->layers[i].path);
-	result = file_use_check_lock(merge->output.old_fd, path, error);
-	return result < 0 ? result : file_draft_create(&merge->output, error);
+	return file_draft_create(&merge->output, error);
 }
 
 /* ---- Writing ---- */

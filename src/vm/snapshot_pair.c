@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 /* How often a load starts over because the snapshot was replaced under it. */
 #define MAX_ATTEMPTS 100
@@ -86,11 +86,12 @@ static int judge_for_reader(const struct file_draft *state, int left_fd)
 {
 	const struct file_draft *memory = state->context;
 	struct snapshot_id id = { 0 };
+	struct stat status;
 	int result = draft_stands(state, left_fd, memory ? memory->target : NULL, &id);
 
 	if (result)
 		return result < 0 ? result : FILE_COMMIT;
-	if (snapshot_id_is_none(id) || (memory && path_has_id(memory->temporary, id) > 0))
+	if (snapshot_id_is_none(id) || (memory && !stat(memory->temporary, &status)))
 		return FILE_DISCARD;
 	return FILE_LEAVE;
 }

@@ -21,6 +21,18 @@ def spawn() -> Iterator[Callable[..., Vmm]]:
 
 
 @pytest.fixture
+def clone(spawn) -> Callable[..., Vmm]:
+    """A VM restored from a state and a memory file, ended after the test."""
+
+    def restore(state: Path, memory: Path, **more) -> Vmm:
+        vm = spawn()
+        vm.api.restore(state, memory, **more)
+        return vm
+
+    return restore
+
+
+@pytest.fixture
 def boot_linux() -> Iterator[Callable[..., Linux]]:
     """Linux(...), ended after the test."""
     yield from closing_factory(Linux)

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from harness import Vmm, cpu_seconds, linux_config, small_config, wait_until
 pytestmark = pytest.mark.kvm
 
 PIPE_SIZE = 4096
+BACKLOG = 64 << 10
 
 
 def letters(count: int) -> str:
@@ -127,6 +129,57 @@ def test_signal_ends_a_vmm_whose_reader_never_reads(spawn, pipe, count):
     assert vm.wait() == -signal.SIGTERM
     assert not vm.api.path.exists()
     assert os.get_blocking(pipe[1].fileno())
+
+
+def counters(vm: Vmm) -> dict[str, int]:
+    samples = re.findall(r"^vmm_uart_(\w+)_total (\d+)", vm.api.get("/prometheus"), re.M)
+    return {name: int(value) for name, value in samples}
+
+
+def test_a_port_that_drops_keeps_a_backlog_and_counts_the_rest(spawn, pipe):
+    reader, writer = pipe
+    config = small_config("uart", f"mode=flood count={1 << 40}", serial={"when_full": "Drop"})
+    vm = spawn(config, stdout=writer)
+    wait_until(lambda: counters(vm)["missed_write_count"] > 100, "drops")
+    assert reader.read(BACKLOG + 1).decode() == letters(BACKLOG + 1)
+    assert os.get_blocking(writer.fileno())
+    assert vm.stderr.count("does not keep up") == 1
+    assert vm.api.get("/vm/config")["serial"]["when_full"] == "Drop"
+
+
+def test_a_backlog_reaches_a_late_reader_while_the_guest_is_idle(spawn, pipe):
+    reader, writer = pipe
+    writer.write(bytes(PIPE_SIZE))
+    writer.flush()
+    vm = spawn(small_config(serial={"when_full": "Drop"}), stdout=writer)
+    wait_until(lambda: "exit_io_out_total 0" not in vm.api.get("/prometheus"), "the guest to write")
+    assert_asleep(vm)
+    assert reader.read(PIPE_SIZE + 3) == bytes(PIPE_SIZE) + b"UP\n"
+    assert_asleep(vm)
+
+
+def test_as_firecracker_a_guest_ends_though_nobody_reads(spawn, firecracker, pipe, tmp_path):
+    config = small_config("uart", f"mode=flood count={2 * PIPE_SIZE}", serial={})
+    vm = spawn(config, ["--metrics-path", tmp_path / "metrics"], binary=firecracker, stdout=pipe[1])
+    assert vm.wait() == 0
+    lines = [json.loads(line)["uart"] for line in (tmp_path / "metrics").read_text().splitlines()]
+    assert sum(line["write_count"] + line["missed_write_count"] for line in lines) == 2 * PIPE_SIZE + len("DONE\n")
+
+
+def test_as_firecracker_the_guest_can_be_told_to_wait(spawn, firecracker, pipe):
+    reader, writer = pipe
+    config = small_config("uart", f"mode=flood count={2 * PIPE_SIZE}", serial={"when_full": "Wait"})
+    with writer:
+        vm = spawn(config, binary=firecracker, stdout=writer)
+    wait_for_output(reader)
+    assert_asleep(vm)
+    assert reader.read().decode() == letters(2 * PIPE_SIZE) + "DONE\n"
+
+
+def test_a_port_that_drops_counts_what_is_over_its_rate(spawn):
+    vm = spawn(small_config(serial={"when_full": "Drop", "rate_limiter": {"size": 1, "refill_time": 3_600_000}}))
+    wait_until(lambda: (seen := counters(vm))["write_count"] + seen["rate_limiter_dropped_bytes"] == 3, "UP")
+    assert vm.console in ("U", "UP")
 
 
 def test_guest_carries_on_when_its_reader_has_gone(spawn, pipe):

@@ -32,16 +32,6 @@ FIXTURE = Path(__file__).parent / "snapshot-v1"
 SET_BYTES = 64 * 4096
 
 
-@pytest.fixture
-def clone(spawn):
-    def restore(state: Path, memory: Path, **more) -> Vmm:
-        vm = spawn()
-        vm.api.restore(state, memory, **more)
-        return vm
-
-    return restore
-
-
 @pytest.fixture(scope="module")
 def template(tmp_path_factory) -> tuple[Path, Path]:
     """A guest with page set 1 filled and a read-only drive."""
