@@ -8,6 +8,7 @@ static const struct field share_fields[] = {
 	FIELD(vmm_share, uid),
 	FIELD(vmm_share, gid),
 	FIELD(vmm_share, cache_ms),
+	FIELD(vmm_share, detach_on_restore),
 	{ 0 },
 };
 
@@ -23,7 +24,7 @@ static void summarize(const void *config, struct summary *summary)
 {
 	const struct vmm_share *share = config;
 
-	summary_set(summary, "share", "%s: %s%s", share->id, share->path_on_host,
+	summary_set(summary, "share", "%s: %s%s", share->id, share->path_on_host ? share->path_on_host : "detached",
 		    share->read_only ? " (read-only)" : "");
 }
 

@@ -313,6 +313,9 @@ int vmm_set_pmem(struct vmm *vm, const struct vmm_pmem *pmem, struct vmm_error *
  * guest finds there under this name. A VM's shares together use up to half of the descriptors that RLIMIT_NOFILE
  * allows, so raise that limit in a program that runs several. */
 #define VMM_SHARE_FILE_NAME "file"
+/* An ioctl for the guest's root, on any file of a share. It takes two uint32_t, which replace uid and gid until the
+ * next restore. */
+#define VMM_SHARE_SET_OWNER 0x400876f0U
 struct vmm_share {
 	size_t size;
 	const char *id; /* at most 36 bytes */
@@ -322,6 +325,8 @@ struct vmm_share {
 	uint32_t gid;
 	uint32_t cache_ms; /* how long the guest may miss a change on the host; 0 means 900 */
 	bool read_only;
+	/* A restore that has no override for it does not get the path. A share with no path fails every request. */
+	bool detach_on_restore;
 };
 /* Opens the path now. Returns 0, -EINVAL if it is a special file or part of /proc, or the error of opening it. */
 int vmm_set_share(struct vmm *vm, const struct vmm_share *share, struct vmm_error *error);

@@ -24,6 +24,7 @@ extern "C" {
 
 #define VMM_SANDBOX_MAX_JOBS 256 /* that one handle has started and not yet released */
 #define VMM_SANDBOX_MAX_NAME 40
+#define VMM_SANDBOX_MAX_MOUNTS 14 /* shares and volumes together */
 
 struct vmm_sandbox;
 struct vmm_job;
@@ -40,6 +41,15 @@ enum vmm_sandbox_net {
 	VMM_SANDBOX_NET_TAP,
 };
 
+/* A share or a volume. No link is followed below the current directory, where an earlier guest may have left one. */
+struct vmm_mount {
+	size_t size;
+	const char *host_path;
+	const char *guest_path; /* absolute, and made if it is missing */
+	uint64_t size_mib;      /* of a volume that has to be made: 16 or more; 0 means 16384 */
+	bool read_only;
+};
+
 /* Every member is optional. Lists end with NULL. */
 struct vmm_sandbox_options {
 	size_t size;
@@ -47,7 +57,7 @@ struct vmm_sandbox_options {
 
 	/* The default root and kernel are rootfs.img and vmlinux in ../share/vmm or guest, seen from the running
 	 * executable's directory, or else in /usr/local/share/vmm or /usr/share/vmm. */
-	const char *root; /* an erofs or ext4 image, which is never written */
+	const char *root; /* an erofs or ext4 image, or a directory; it is never written */
 	const char *kernel;
 	const char *kernel_args;
 	uint64_t memory_mib;    /* 48 or more; 0 means 512 */
@@ -60,6 +70,14 @@ struct vmm_sandbox_options {
 	const char *user;
 	const char *workdir;
 	const char *const *env;
+
+	/* Directories and regular files of the host. A clone has only its own. One that has the guest_path and
+	 * read_only of a template's takes that one's place, and the files that are open there are opened again by name.
+	 */
+	const struct vmm_mount *const *shares;
+	/* Volumes: ext4 images with a journal, which are made if they are missing, and locked. vmm_sandbox_stop
+	 * unmounts them. Without it they are as after a power cut, and keep what was synced. */
+	const struct vmm_mount *const *disks;
 
 	enum vmm_sandbox_net net;
 	bool allow_private;         /* NET_USER: the guest may reach private networks */
@@ -87,6 +105,7 @@ int vmm_sandbox_check_name(const char *name, struct vmm_error *error);
  *
  *	-ENOENT		a file, the template or passt is missing
  *	-ESTALE		the template's root image has changed since the template was made
+ *	-EBUSY		a volume is in use
  *	-EADDRINUSE	a port cannot be published
  *	others		as vmm_start and vmm_snapshot_load
  */
@@ -118,8 +137,8 @@ void vmm_sandbox_console(struct vmm_sandbox *sandbox, char *text, size_t size);
 /* Keeps the sandbox as a template in a directory, which is made if it is missing, and lets it run on. A template that
  * is already there is replaced whole, and its clones are unharmed. In clones, commands that were running are killed,
  * and what they left in the background lives on. Call vmm_sandbox_sync first, or each clone writes the guest's dirty
- * pages again. Returns as vmm_sandbox_check and vmm_snapshot_create do, -EAGAIN before the guest is ready, or -ESTALE
- * if the root image has changed. */
+ * pages again. Returns as vmm_sandbox_check and vmm_snapshot_create do, -EAGAIN before the guest is ready, -EBUSY if it
+ * has a volume, or -ESTALE if the root image has changed. */
 int vmm_sandbox_save(struct vmm_sandbox *sandbox, const char *template_dir, struct vmm_error *error);
 
 /* ---- Starting jobs. Each function can return -EAGAIN, after VMM_SANDBOX_MAX_JOBS. ---- */
@@ -185,7 +204,7 @@ int vmm_sandbox_get(struct vmm_sandbox *sandbox, const struct vmm_copy *copy, st
 int vmm_sandbox_sync(struct vmm_sandbox *sandbox, struct vmm_job **job, struct vmm_error *error);
 
 /* Sends SIGTERM to every process in the guest, and SIGKILL to those that are left after grace_ms. The job ends when all
- * are gone and the disks are written. Only vmm_sandbox_destroy should follow. */
+ * are gone and the volumes are unmounted. Only vmm_sandbox_destroy should follow. */
 int vmm_sandbox_stop(struct vmm_sandbox *sandbox, uint32_t grace_ms, struct vmm_job **job, struct vmm_error *error);
 
 /* ---- Following jobs ---- */

@@ -99,3 +99,18 @@ int fs_op_syncfs(struct fs_request *request)
 		return fd;
 	return syncfs(fd) < 0 ? -error_number() : 0;
 }
+
+/* No ioctl reaches the host. The one that there is changes only what the guest sees. */
+int fs_op_ioctl(struct fs_request *request)
+{
+	uint32_t ids[2];
+
+	if (request->argument.ioctl.cmd != VMM_SHARE_SET_OWNER)
+		return -ENOTTY;
+	if (request->header.uid)
+		return -EPERM;
+	if (!iov_read(&request->input, ids, sizeof(ids)) || ids[0] == UINT32_MAX || ids[1] == UINT32_MAX)
+		return -EINVAL;
+	request->server->default_owner = (struct fs_owner){ .uid = ids[0], .gid = ids[1] };
+	return fs_reply(request, &(struct fuse_ioctl_out){ 0 }, sizeof(struct fuse_ioctl_out));
+}

@@ -19,7 +19,7 @@ enum {
 	NODE = 1 << 0,      /* works on the header's node, with `names` held */
 	NAME = 1 << 1,      /* a name follows the argument */
 	HANDLE = 1 << 2,    /* works on an open file, and needs no `names` after that */
-	EXCLUSIVE = 1 << 3, /* takes names away */
+	EXCLUSIVE = 1 << 3, /* takes names away, or needs the server to itself */
 	WRITES = 1 << 4,
 	LONG = 1 << 5,
 	SILENT = 1 << 6, /* has no reply */
@@ -43,6 +43,7 @@ static const struct operation operations[] = {
 	[FUSE_BATCH_FORGET] =	{ fs_op_batch_forget,	SILENT,				BYTES(batch_forget_in),	0 },
 	[FUSE_STATFS] =		{ fs_op_statfs,		NODE,				0,			BYTES(statfs_out) },
 	[FUSE_SYNCFS] =		{ fs_op_syncfs,		LONG,				0,			0 },
+	[FUSE_IOCTL] =		{ fs_op_ioctl,		EXCLUSIVE,			BYTES(ioctl_in),	BYTES(ioctl_out) },
 
 	[FUSE_GETATTR] =	{ fs_op_getattr,	NODE,				0,			BYTES(attr_out) },
 	[FUSE_SETATTR] =	{ fs_op_setattr,	NODE | WRITES,			BYTES(setattr_in),	BYTES(attr_out) },
@@ -98,6 +99,8 @@ bool fs_request_parse(struct fs_request *request, struct fs_server *server, stru
 	operation = operation_of(request);
 	if (!operation->run)
 		request->result = -ENOSYS;
+	else if (server->fd < 0)
+		request->result = -ESTALE;
 	else if (!iov_read(&request->input, &request->argument, operation->argument_bytes))
 		request->result = -EINVAL;
 	else if ((operation->flags & WRITES) && server->read_only)

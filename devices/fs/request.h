@@ -13,6 +13,7 @@ union fs_argument {
 	struct fuse_fsync_in fsync;
 	struct fuse_getxattr_in getxattr;
 	struct fuse_init_in init;
+	struct fuse_ioctl_in ioctl;
 	struct fuse_link_in link;
 	struct fuse_lseek_in lseek;
 	struct fuse_mkdir_in mkdir;
@@ -88,6 +89,7 @@ int fs_op_forget(struct fs_request *request);
 int fs_op_batch_forget(struct fs_request *request);
 int fs_op_statfs(struct fs_request *request);
 int fs_op_syncfs(struct fs_request *request);
+int fs_op_ioctl(struct fs_request *request);
 
 /* op_attributes.c */
 int fs_op_getattr(struct fs_request *request);

@@ -226,7 +226,7 @@ int fs_server_load(struct fs_server *server, struct state_reader reader, struct 
 	bool single_file = false;
 	int result = state_load(reader, "share", &share_table, &single_file, error);
 
-	if (result < 0)
+	if (result < 0 || server->fd < 0)
 		return result;
 	state_find(reader, "nodes", 0, &nodes);
 	if (nodes.length && single_file != server->single_file)

@@ -37,12 +37,13 @@ int fs_open_share(const struct vmm_share *config, struct vmm_error *error)
 	return fd_take(&fd);
 }
 
-/* The root of a single file's share is made up. It has the file's device, so that the file keeps its inode number. */
+/* The root of a single file's share is made up. It has the file's device, so that the file keeps its inode number.
+ * A detached share is like that of a file. */
 static int add_root(struct fs_server *server, const char *path, struct vmm_error *error)
 {
 	struct fs_identity identity;
-	struct statx status;
-	int result = fs_stat(server->fd, "", &status);
+	struct statx status = { .stx_mode = S_IFREG };
+	int result = server->fd < 0 ? 0 : fs_stat(server->fd, "", &status);
 
 	if (result < 0)
 		return error_set(error, -result, "cannot examine \"%s\": %s", path, error_text(-result));

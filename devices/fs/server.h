@@ -91,12 +91,11 @@ struct fs_listing {
 
 struct fs_server {
 	/* Fixed. */
-	int fd; /* the shared directory or file */
+	int fd; /* the shared directory or file; -1 if the share is detached, and fails every request */
 	bool single_file;
 	bool read_only;
 	bool privileged; /* the VMM is root, and gives files their real owners */
 	uint32_t host_uid;
-	struct fs_owner default_owner;
 	uint32_t cache_ms;
 	uint32_t max_descriptors; /* for open files */
 	uint32_t max_nodes;
@@ -104,6 +103,8 @@ struct fs_server {
 
 	pthread_rwlock_t names;
 	pthread_mutex_t lock;
+
+	struct fs_owner default_owner; /* under `names` */
 
 	uint32_t node_count;
 	uint32_t directory_count;

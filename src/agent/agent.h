@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <sys/ioctl.h>
 
+#include "agent/mounts.h"
 #include "agent/protocol.h"
 #include "base/place.h"
 
@@ -30,6 +31,7 @@ struct shared {
 	_Atomic bool is_stopping;
 	char user[256];
 	char workdir[PATH_MAX];
+	struct mount_table mounts;
 	size_t environment_size;
 	char environment[2 * MIB]; /* one string after another */
 };

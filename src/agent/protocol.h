@@ -10,9 +10,9 @@
  *
  *	request		host sends			agent answers
  *	prepare		MACHINE first, then START	EXIT. Its settings become the defaults of all later requests.
- *	spawn		START				STARTED, the streams, EXIT. With no arguments, only EXIT.
- *	put		COPY_IN, a tree, START		EXIT
- *	get		COPY_OUT			a tree
+ *							MOUNTS may come before START, and replaces all shares and
+ *volumes. spawn		START				STARTED, the streams, EXIT. With no arguments, only
+ *EXIT. put		COPY_IN, a tree, START		EXIT get		COPY_OUT			a tree
  *	sync		SYNC				by closing the connection, so that a snapshot holds none
  *	stop		STOP				EXIT
  *
@@ -23,7 +23,7 @@
  * names and never paths. The agent may send FAILURE in place of any frame, which ends the request.
  *
  * Templates keep their agent for ever, so no frame may change. To grow the protocol, add a frame and a feature bit, and
- * send that frame only to a peer that has the bit. A mount is one more request. A container is a spawn with more
+ * send that frame only to a peer that has the bit.  A container is a spawn with more
  * settings: a root, namespaces, limits. An agent with no features serves only one request on a connection.
  *
  * The agent is at the mercy of the command, so the host believes nothing that it reads.
@@ -50,7 +50,8 @@ enum {
 	FEATURE_HOLES = 1 << 1,
 	FEATURE_PATTERNS = 1 << 2, /* EXCLUDE and MIRROR */
 	FEATURE_SERVICES = 1 << 3, /* STARTED, TERMINATE and STOP */
-	FEATURES_KNOWN = (1 << 4) - 1,
+	FEATURE_MOUNTS = 1 << 4,
+	FEATURES_KNOWN = (1 << 5) - 1,
 };
 
 /* What each frame holds in its value, and in its payload. A string includes its NUL. */
@@ -84,6 +85,7 @@ enum frame_type {
 	FRAME_STARTED,
 	FRAME_TERMINATE, /* a signal's number. When the command exits, all that it started is killed. */
 	FRAME_STOP,      /* a uint32_t: the grace period in milliseconds */
+	FRAME_MOUNTS,    /* their number; a struct agent_mount for each, in the order of their paths */
 	FRAME_TYPE_LIMIT,
 };
 
@@ -119,6 +121,18 @@ struct agent_machine {
 	uint8_t seed[32];
 	char hostname[64];
 	struct agent_network network;
+};
+
+enum mount_kind { MOUNT_DIRECTORY, MOUNT_FILE, MOUNT_VOLUME };
+
+#define MOUNT_ID_BYTES 24
+
+/* Zeros fill up the strings. */
+struct agent_mount {
+	uint32_t kind;
+	uint32_t read_only;
+	char id[MOUNT_ID_BYTES]; /* a share's tag, or a drive's serial number */
+	char path[1024];
 };
 
 /* ---- Frames on a connection ---- */

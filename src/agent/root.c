@@ -37,10 +37,14 @@ static int await_device(const char *path, struct vmm_error *error)
 static int mount_layers(const char *image, const char *type, struct vmm_error *error)
 {
 	bool is_pmem = image[sizeof("/dev/") - 1] == 'p';
-	int result = mount_at("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL, error)
-			     ?: mount_at(SCRATCH_DEVICE, "/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps", error)
-			     ?: await_device(image, error);
+	int result = mount_at("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL, error);
 
+	if (!result)
+		result = mount_at(SCRATCH_DEVICE, "/scratch", "ext4", MS_NOATIME,
+				  "noinit_itable,no_prefetch_block_bitmaps", error);
+	/* A root that is a directory has a share's tag in place of a device. */
+	if (!result && *image == '/')
+		result = await_device(image, error);
 	if (result < 0)
 		return result;
 	/* Not every image can be mapped: ext4 with small blocks or inline data cannot. */

@@ -27,7 +27,20 @@ static int prepare(struct session *session, const struct frame *frame)
 	struct agent_machine machine;
 
 	session->settings.become_defaults = true;
+	/* The files that are written there must not be those of a template's share. */
+	mounts_uncover(&session->shared->mounts, "/etc");
 	return frame_copy(frame, &machine, sizeof(machine)) ? identity_set(&machine, &session->error) : -EPROTO;
+}
+
+static int set_mounts(struct session *session, const struct frame *frame)
+{
+	const char *name = session->settings.user_name ? session->settings.user_name : session->shared->user;
+	struct user user = { 0 };
+
+	/* A user who is unknown is reported with the other settings, by when /etc/passwd may be a share. */
+	if (*name && user_find(name, &user, NULL) < 0)
+		user.id = (struct owner){ 0 };
+	return mounts_set(&session->shared->mounts, frame, user.id, &session->error);
 }
 
 static int copy(struct session *session, const struct frame *frame)
@@ -72,13 +85,16 @@ static int start(struct session *session, const struct frame *frame)
 static int stop(struct session *session, const struct frame *frame)
 {
 	uint32_t grace_ms;
+	int result;
 
 	if (!frame_copy(frame, &grace_ms, sizeof(grace_ms)))
 		return -EPROTO;
 	session->shared->is_stopping = true;
 	stop_processes(grace_ms);
+	/* This comes first, since a sync of a share would flush the host's whole filesystem. */
+	result = mounts_close(&session->shared->mounts, &session->error);
 	sync();
-	return send_exit(session);
+	return result < 0 ? result : send_exit(session);
 }
 
 static int serve_with_settings(struct session *session, const struct frame *frame)
@@ -108,6 +124,8 @@ static int obey(struct session *session, const struct frame *frame)
 	case FRAME_COPY_OUT:
 	case FRAME_START:
 		return serve_with_settings(session, frame);
+	case FRAME_MOUNTS:
+		return set_mounts(session, frame);
 	case FRAME_STOP:
 		return stop(session, frame);
 	case FRAME_SYNC:

@@ -89,10 +89,18 @@ static int set_environment(const struct settings *settings, struct shared *share
 	return failed ? error_no_memory(error) : 0;
 }
 
-/* The working directory is the user's if it is made for them, or is the one that we chose. */
+static bool is_mount_point(const char *path)
+{
+	struct statx status;
+
+	return !statx(AT_FDCWD, path, 0, 0, &status) && (status.stx_attributes & STATX_ATTR_MOUNT_ROOT);
+}
+
+/* The working directory is the user's if it is made for them, or is the one that we chose. A share or a
+ * volume keeps its owner. */
 static int enter_workdir(const char *path, struct owner owner, struct vmm_error *error)
 {
-	bool is_ours = !strcmp(path, DEFAULT_WORKDIR);
+	bool is_ours = owner.uid && !strcmp(path, DEFAULT_WORKDIR) && !is_mount_point(path);
 	struct place place;
 
 	if (chdir(path) < 0) {

@@ -83,6 +83,19 @@ int place_open_source(struct place *place, const char *path, struct vmm_error *e
 	return result;
 }
 
+int place_refuse_links(const char *path, struct vmm_error *error)
+{
+	char current[PATH_MAX];
+	struct place place;
+	int result;
+
+	if (*relative_to(getcwd(current, sizeof(current)), path) == '/')
+		return 0;
+	result = place_open_source(&place, path, error);
+	fd_close(&place.parent);
+	return result == -ENOENT ? 0 : result;
+}
+
 /* What is there would be replaced, which nobody wants for /dev/null or a link of their own. */
 int place_open_destination(struct place *place, const char *path, struct vmm_error *error)
 {

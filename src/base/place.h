@@ -30,6 +30,9 @@ int place_open(struct place *place, const char *path, unsigned int flags, struct
 int place_open_source(struct place *place, const char *path, struct vmm_error *error);
 int place_open_destination(struct place *place, const char *path, struct vmm_error *error);
 
+/* For a path that others open: fails if it leads through a link below the current directory. It need not exist. */
+int place_refuse_links(const char *path, struct vmm_error *error);
+
 /* The last part of path, in a duplicate of the directory parent. */
 int place_at(struct place *place, int parent, const char *path, struct vmm_error *error);
 

@@ -47,7 +47,7 @@ bool failure_peek(const struct vmm_sandbox *sandbox, struct failure *failure)
 
 const char *failure_field(const char *name, size_t length)
 {
-	static const char fields[][8] = { "user", "workdir", "net" };
+	static const char fields[][8] = { "user", "workdir", "net", "shares", "disks" };
 
 	for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
 		if (strlen(fields[i]) == length && !memcmp(fields[i], name, length))

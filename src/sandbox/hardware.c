@@ -8,8 +8,8 @@
 #include <linux/magic.h>
 
 #include "base/fd.h"
+#include "sandbox/ext4.h"
 #include "sandbox/sandbox.h"
-#include "sandbox/scratch.h"
 
 #define DEFAULT_MEMORY_MIB 512
 #define MIN_MEMORY_MIB 48
@@ -27,6 +27,7 @@ struct image {
 	const char *type;
 	uint64_t size;
 	bool on_pmem;
+	bool is_directory;
 };
 
 static int find_installed(const char *name, const char *field, char *path, struct vmm_error *error)
@@ -60,8 +61,10 @@ static int examine_image(struct image *image, struct stat *status, struct vmm_er
 		return fd;
 	if (fd < 0 || fd_read_at(fd, &super, sizeof(super), KIB) < 0 ||
 	    (super.erofs_magic != EROFS_SUPER_MAGIC_V1 && super.ext4_magic != EXT4_SUPER_MAGIC))
-		return error_set(error, EINVAL, "\"%s\" is not an erofs or ext4 image; make one from it with vmm-image",
-				 image->path);
+		return error_set(
+			error, EINVAL,
+			"\"%s\" is neither a directory nor an erofs or ext4 image; make one from it with vmm-image",
+			image->path);
 	image->type = super.erofs_magic == EROFS_SUPER_MAGIC_V1 ? "erofs" : "ext4";
 	if (fstat(fd, status) < 0 || fd_size(fd, &image->size) < 0)
 		return error_errno(error, "cannot examine \"%s\"", image->path);
@@ -77,6 +80,14 @@ static int find_image(struct image *image, struct stat *status, const struct vmm
 		result = find_installed("rootfs.img", "root", image->path, error);
 	else if (!realpath(options->root, image->path))
 		result = error_errno(error, "cannot open \"%s\"", options->root);
+	if (!result && !stat(image->path, status) && S_ISDIR(status->st_mode)) {
+		image->is_directory = true;
+		image->type = "virtiofs";
+		if (options->root_device != VMM_ROOT_AUTO)
+			return error_field(error, "root_device", EINVAL,
+					   "a root that is a directory has no such device");
+		return 0;
+	}
 	if (!result)
 		result = examine_image(image, status, error);
 	image->on_pmem = options->root_device == VMM_ROOT_PMEM;
@@ -94,9 +105,9 @@ static int set_scratch(struct vmm *vm, uint64_t size, struct vmm_error *error)
 				   .cache_type = VMM_CACHE_UNSAFE,
 				   .ephemeral = true };
 
-	if (fd < 0)
+	if (fd < 0 || ext4_format(fd, size, EXT4_SCRATCH) < 0)
 		return error_errno(error, "cannot make the scratch disk");
-	return scratch_format(fd, size, error) ?: vmm_set_drive(vm, &drive, error);
+	return vmm_set_drive(vm, &drive, error);
 }
 
 static int set_image(struct vmm_sandbox *sandbox, const struct image *image, struct vmm_error *error)
@@ -106,32 +117,54 @@ static int set_image(struct vmm_sandbox *sandbox, const struct image *image, str
 	struct vmm_drive drive = {
 		.size = sizeof(drive), .drive_id = id, .path_on_host = image->path, .is_read_only = true
 	};
+	/* The layers of an overlay must not change, so the guest need never ask twice. */
+	struct vmm_share share = {
+		.size = sizeof(share), .id = id, .path_on_host = image->path, .cache_ms = UINT32_MAX, .read_only = true
+	};
 
 	template_name_image(&sandbox->image, id);
+	if (image->is_directory)
+		return error_blame(error, vmm_set_share(sandbox->vm, &share, error), "root");
 	return image->on_pmem ? vmm_set_pmem(sandbox->vm, &pmem, error) : vmm_set_drive(sandbox->vm, &drive, error);
 }
 
-static int set_kernel(struct vmm *vm, const struct vmm_sandbox_options *options, const struct image *image,
+/* What the agent mounts: a device, or a share's tag. */
+static const char *image_source(const struct vmm_sandbox *sandbox, const struct image *image, char *id)
+{
+	template_name_image(&sandbox->image, id);
+	if (image->is_directory)
+		return id;
+	return image->on_pmem ? "/dev/pmem0" : "/dev/vdb";
+}
+
+/* Clones get their network through the interface, and their shares and volumes through spare places. */
+static bool can_be_saved(const struct vmm_sandbox_options *options)
+{
+	return options->for_template || options->net != VMM_SANDBOX_NET_NONE;
+}
+
+static int set_kernel(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, const struct image *image,
 		      struct vmm_error *error)
 {
 	AUTO_FREE char *arguments = NULL;
-	char installed[PATH_MAX];
+	char installed[PATH_MAX], id[TEMPLATE_ID_BYTES];
 	struct vmm_boot boot = {
 		.size = sizeof(boot),
 		.kernel_image_path = options->kernel ? options->kernel : installed,
 		.initrd_data = agent_initrd,
 		.initrd_size = (size_t)(agent_initrd_end - agent_initrd),
 		.start_paused = true,
+		.spare_places = can_be_saved(options),
 	};
 	int result = options->kernel ? 0 : find_installed("vmlinux", "kernel", installed, error);
 
 	if (result < 0)
 		return result;
 	if (asprintf(&arguments, KERNEL_ARGS " %s -- %s %s", options->kernel_args ? options->kernel_args : "",
-		     image->on_pmem ? "/dev/pmem0" : "/dev/vdb", image->type) < 0)
+		     image_source(sandbox, image, id), image->type) < 0)
 		return error_no_memory(error);
 	boot.boot_args = arguments;
-	return error_blame(error, vmm_set_boot(vm, &boot, error), "kernel");
+	return error_blame(error, vmm_set_boot(sandbox->vm, &boot, error), "kernel");
 }
 
 /* They spare a boot thousands of faults. */
@@ -157,9 +190,9 @@ static int set_machine(struct vmm *vm, const struct vmm_sandbox_options *options
 static int check_size(uint64_t *mib, uint64_t usual, uint64_t least, const char *field, struct vmm_error *error)
 {
 	*mib = *mib ? *mib : usual;
-	if (*mib < least || *mib > SCRATCH_MAX_BYTES / MIB)
+	if (*mib < least || *mib > EXT4_MAX_BYTES / MIB)
 		return error_field(error, field, EINVAL, "%lu MiB is not between %lu and %lu", *mib, least,
-				   SCRATCH_MAX_BYTES / MIB);
+				   EXT4_MAX_BYTES / MIB);
 	return 0;
 }
 
@@ -174,7 +207,7 @@ static int fill_in(struct vmm_sandbox_options *options, struct vmm_error *error)
 		return error_field(error, "cpus", EINVAL, "%u is more than %d", options->cpus, VMM_MAX_VCPUS);
 	if ((uint32_t)options->root_device > VMM_ROOT_BLOCK)
 		return error_field(error, "root_device", EINVAL, "%u is not a kind of device", options->root_device);
-	return check_size(&options->disk_size_mib, DEFAULT_DISK_MIB, SCRATCH_MIN_BYTES / MIB, "disk_size_mib", error);
+	return check_size(&options->disk_size_mib, DEFAULT_DISK_MIB, EXT4_MIN_BYTES / MIB, "disk_size_mib", error);
 }
 
 int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *given, struct vmm_error *error)
@@ -185,10 +218,12 @@ int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options 
 	int result = fill_in(&options, error) ?: find_image(&image, &sandbox->image, &options, error);
 
 	if (!result)
-		result = set_machine(vm, &options, error) ?: set_kernel(vm, &options, &image, error);
+		result = set_machine(vm, &options, error) ?: set_kernel(sandbox, &options, &image, error);
 	if (!result)
 		result = set_scratch(vm, options.disk_size_mib * MIB, error) ?: set_image(sandbox, &image, error);
-	if (!result && (options.for_template || options.net != VMM_SANDBOX_NET_NONE))
+	if (!result)
+		result = mounts_configure(&sandbox->mounts, vm, error);
+	if (!result && can_be_saved(&options))
 		result = error_blame(error, vmm_set_net(vm, &sandbox->network.device, error), "net");
 	return result ?: vmm_start(vm, error);
 }

@@ -11,16 +11,34 @@
 struct prepare {
 	struct vmm_job job;
 	struct agent_machine machine;
+	bool sets_mounts;
 };
+
+static int send_mounts(struct vmm_job *job)
+{
+	const struct mounts *mounts = &job->sandbox->mounts;
+	int result = job_require(job, FEATURE_MOUNTS, "a share or a volume");
+
+	job->outcome.refused = result < 0;
+	if (result < 0)
+		return result;
+	return channel_send(&job->channel, FRAME_MOUNTS, (uint16_t)mounts->count, mounts->table,
+			    mounts->count * sizeof(*mounts->table));
+}
 
 static int run_prepare(struct vmm_job *job)
 {
-	struct agent_machine *machine = &CONTAINER_OF(job, struct prepare, job)->machine;
+	struct prepare *prepare = CONTAINER_OF(job, struct prepare, job);
+	struct agent_machine *machine = &prepare->machine;
 	int result;
 
 	machine->time_ns = clock_read(CLOCK_REALTIME);
 	result = channel_send(&job->channel, FRAME_MACHINE, 0, machine, sizeof(*machine));
-	return result ?: job_send_settings(job) ?: job_confirm(job);
+	if (!result)
+		result = job_send_settings(job);
+	if (!result && prepare->sets_mounts)
+		result = send_mounts(job);
+	return result < 0 ? result : job_confirm(job);
 }
 
 static int attend_prepare(struct vmm_job *job)
@@ -35,7 +53,7 @@ static int conclude_prepare(struct vmm_job *job, int result)
 	struct vmm_sandbox *sandbox = job->sandbox;
 
 	if (result < 0) {
-		failure_raise(sandbox, -EIO, &job->error, !job->outcome.refused);
+		failure_raise(sandbox, result == -EPROTONOSUPPORT ? result : -EIO, &job->error, !job->outcome.refused);
 		return result;
 	}
 	sandbox->is_ready = true;
@@ -57,6 +75,7 @@ static int fill_in_prepare(struct prepare *prepare, const struct vmm_sandbox_opt
 	else
 		snprintf(machine->hostname, sizeof(machine->hostname), "vmm-%08x", number);
 	machine->network = job->sandbox->network.guest;
+	prepare->sets_mounts = mounts_need_agent(&job->sandbox->mounts, job->sandbox->vm);
 	job->deadline = clock_now() + BOOT_LIMIT_NS;
 	job->channel.fd = vmm_vsock_open(job->sandbox->vm, direction, AGENT_PORT, error);
 	if (job->channel.fd < 0)

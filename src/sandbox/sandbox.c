@@ -44,11 +44,14 @@ static int pass_on_thread_start(void *context, enum vmm_thread role)
 static void on_drive_failed(void *context, const char *drive_id, int code)
 {
 	const struct vmm_sandbox *sandbox = context;
+	const char *volume = mounts_find_volume(&sandbox->mounts, drive_id);
 	struct failure failure = { .code = EIO };
 	struct vmm_error error;
 
 	if (!strncmp(drive_id, SANDBOX_IMAGE_ID, strlen(SANDBOX_IMAGE_ID)))
 		error_format(&error, NULL, code, "cannot read the root image");
+	else if (volume)
+		error_format(&error, NULL, code, "cannot read or write the volume \"%s\"", volume);
 	else
 		error_format(&error, NULL, code, "cannot keep the guest's disk in \"%s\"", sandbox->scratch_dir);
 	memcpy(failure.message, error.message, strlen(error.message));
@@ -109,14 +112,21 @@ static int check_options(const struct vmm_sandbox_options *options, struct vmm_e
 
 static int start(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	int result = network_open(&sandbox->network, options, error) ?: create_vm(sandbox, error);
+	int result = network_open(&sandbox->network, options, error);
+
+	if (!result)
+		result = mounts_open(&sandbox->mounts, options, error);
+	if (!result)
+		result = create_vm(sandbox, error);
 
 	if (result < 0)
 		return result;
 	if (options->template_dir)
-		result = error_blame(error, template_load(sandbox, options->template_dir, error), "template_dir");
+		result = template_load(sandbox, options->template_dir, error);
 	else
 		result = hardware_boot(sandbox, options, error);
+	if (!result)
+		result = mounts_check_image(&sandbox->mounts, &sandbox->image, error);
 	if (!result)
 		result = supervisor_start(sandbox, error);
 	if (!result)
@@ -189,6 +199,7 @@ void vmm_sandbox_destroy(struct vmm_sandbox *sandbox)
 		vmm_sandbox_release(sandbox->jobs);
 	supervisor_stop(sandbox);
 	vmm_destroy(sandbox->vm);
+	mounts_close(&sandbox->mounts);
 	network_close(&sandbox->network);
 	fd_close(&sandbox->spare.fd);
 	fd_close(&sandbox->console.fd);

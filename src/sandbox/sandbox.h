@@ -15,9 +15,10 @@
 #include <sys/stat.h>
 
 #include "base/thread.h"
+#include "sandbox/mounts.h"
 #include "sandbox/network.h"
 
-#define SANDBOX_IMAGE_ID "image" /* starts the id of the drive or pmem device that is the root image */
+#define SANDBOX_IMAGE_ID "image" /* starts the id of the drive, pmem device or share that is the root image */
 
 /* A connection to the agent between two requests. */
 struct connection {
@@ -51,6 +52,7 @@ struct vmm_sandbox {
 	char scratch_dir[PATH_MAX];
 	struct tail console;
 	struct network network;
+	struct mounts mounts;
 };
 
 /* ---- failure.c ---- */

@@ -73,6 +73,9 @@ static struct image_device find_image_device(struct vmm *vm)
 	for (const struct vmm_drive *const *drive = config->drives; *drive; drive++)
 		if (!strncmp((*drive)->drive_id, SANDBOX_IMAGE_ID, strlen(SANDBOX_IMAGE_ID)) && (*drive)->path_on_host)
 			return (struct image_device){ (*drive)->drive_id, (*drive)->path_on_host };
+	for (const struct vmm_share *const *share = config->shares; *share; share++)
+		if (!(*share)->detach_on_restore)
+			return (struct image_device){ (*share)->id, (*share)->path_on_host };
 	if (*config->pmems)
 		return (struct image_device){ (*config->pmems)->id, (*config->pmems)->path_on_host };
 	return (struct image_device){ "", "" };
@@ -110,7 +113,7 @@ static int explain_load(int result, const char *folder, const struct vmm_load_re
 	return has_tap ? error_prefix(error, result, "it was made with a tap, so give it one") : result;
 }
 
-int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error)
+static int load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error)
 {
 	/* So that a clone owns only the pages that it writes. */
 	static const enum vmm_huge_pages small_pages = VMM_HUGE_PAGES_NONE;
@@ -121,6 +124,8 @@ int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_er
 		.backend_path = paths.memory,
 		.huge_pages = &small_pages,
 		.network_overrides = (const struct vmm_net *[]){ &sandbox->network.device, NULL },
+		.added_drives = sandbox->mounts.drives,
+		.added_shares = sandbox->mounts.shares,
 	};
 	struct image_device image;
 	int result = name_files(&paths, folder, error);
@@ -138,6 +143,16 @@ int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_er
 				 "\"%s\" has changed since \"%s\" was made from it; make the template again",
 				 image.path, folder);
 	return 0;
+}
+
+int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error)
+{
+	int result = load(sandbox, folder, error);
+	const char *field = result < 0 && error && error->field ? error->field : "";
+
+	if (!strcmp(field, "added_drives"))
+		return error_blame(error, result, "disks");
+	return error_blame(error, result, strcmp(field, "added_shares") ? "template_dir" : "shares");
 }
 
 static int check_image(const struct vmm_sandbox *sandbox, const char *path, struct vmm_error *error)
@@ -198,6 +213,8 @@ int vmm_sandbox_save(struct vmm_sandbox *sandbox, const char *template_dir, stru
 		return error_set(error, EINVAL, "only the process that made a sandbox can save it");
 	if (!sandbox->is_ready)
 		return error_set(error, EAGAIN, "the guest is not ready yet; wait for a job first");
+	if (*sandbox->mounts.drives)
+		return error_set(error, EBUSY, "a template cannot hold a volume; give one to each clone");
 	if (!*vmm_get_config(sandbox->vm)->nets)
 		return error_set(error, EINVAL,
 				 "a sandbox with no network can be saved only if it was made for_template");

@@ -17,7 +17,7 @@ static int check_share(UNUSED struct vmm *vm, struct vm_device *device, UNUSED c
 	if (strlen(config->id) > MAX_TAG_BYTES)
 		return error_field(error, "id", EINVAL,
 				   "a share's id is the tag that the guest mounts, of at most %d bytes", MAX_TAG_BYTES);
-	if (!config->path_on_host || !*config->path_on_host)
+	if (config->path_on_host ? !*config->path_on_host : !config->detach_on_restore)
 		return error_field(error, "path_on_host", EINVAL, "a share needs the path of a directory or a file");
 	if (config->uid == UINT32_MAX || config->gid == UINT32_MAX)
 		return error_field(error, config->uid == UINT32_MAX ? "uid" : "gid", EINVAL, "%u is nobody's id",
@@ -28,10 +28,11 @@ static int check_share(UNUSED struct vmm *vm, struct vm_device *device, UNUSED c
 static int open_share(UNUSED struct vmm *vm, struct vm_device *device, UNUSED struct vm_device *old,
 		      struct vmm_error *error)
 {
-	AUTO_CLOSE int fd = fs_open_share(device->config, error);
+	const struct vmm_share *config = device->config;
+	AUTO_CLOSE int fd = config->path_on_host ? fs_open_share(config, error) : -1;
 	int *kept;
 
-	if (fd < 0)
+	if (config->path_on_host && fd < 0)
 		return error_blame(error, fd, "path_on_host");
 	kept = malloc(sizeof(*kept));
 	if (!kept)
@@ -86,11 +87,15 @@ static int apply_overrides(struct vmm_share *config, const struct vmm_share *con
 
 static int restore_share(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
 {
-	int result = apply_overrides(saved->config, saved->request->share_overrides, error);
+	struct vmm_share *config = saved->config;
+	int result;
 
+	if (config->detach_on_restore)
+		config->path_on_host = NULL;
+	result = apply_overrides(config, saved->request->share_overrides, error);
 	if (!result)
-		result = apply_overrides(saved->config, saved->request->added_shares, error);
-	return result < 0 ? result : vm_device_add(vm, &share_kind, saved->config, NULL, error);
+		result = apply_overrides(config, saved->request->added_shares, error);
+	return result < 0 ? result : vm_device_add(vm, &share_kind, config, NULL, error);
 }
 
 static int check_overrides(struct vmm *vm, const struct vmm_load_request *request, struct vmm_error *error)
@@ -109,6 +114,7 @@ static const struct state_field config_fields[] = {
 	{ STATE_BYTES("gid", struct vmm_share, gid) },
 	{ STATE_BYTES("cache_ms", struct vmm_share, cache_ms) },
 	{ STATE_BOOL("read_only", struct vmm_share, read_only) },
+	{ STATE_BOOL("detach_on_restore", struct vmm_share, detach_on_restore) },
 	{ 0 },
 };
 

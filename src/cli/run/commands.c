@@ -35,6 +35,9 @@ static int take_name(enum record_output output)
 	listener->record.header = (struct record_header){ .started_ns = clock_read(CLOCK_BOOTTIME),
 							  .pid = (uint32_t)getpid(),
 							  .grace_ms = watch_grace_ms(&session.watch),
+							  .unmount_ms = session.options.disks.has_writable
+										? SESSION_UNMOUNT_WAIT_NS / NS_PER_MS
+										: 0,
 							  .output = output,
 							  .status = -1 };
 	result = listener_open(listener, session.options.name, &session.error);
@@ -51,7 +54,9 @@ static int run_detached(void)
 	status = begin(NULL);
 	if (!status && take_name(OUTPUT_KEPT) < 0)
 		status = run_report(&session.error);
-	return status ?: session_create(&session) ?: service_run(&session, parent);
+	if (!status)
+		status = session_create(&session);
+	return status ? session_unmount(&session, status) : service_run(&session, parent);
 }
 
 static int do_run(void)
@@ -64,7 +69,7 @@ static int do_run(void)
 	/* Many runs may have one hostname, and only the first is reached by it. */
 	if (!status && session.options.is_named)
 		take_name(OUTPUT_FOREGROUND);
-	return status ?: session_create(&session) ?: session_run(&session);
+	return session_unmount(&session, status ?: session_create(&session) ?: session_run(&session));
 }
 
 static int save_template(void)

@@ -254,9 +254,21 @@ static int begin_stop(struct stopping *stopping, const char *name, uint64_t grac
 		return unlink(vm->paths.record) < 0 ? error_errno(error, "cannot remove \"%s\"", vm->paths.record) : 0;
 	grace_ms = grace_ns == UINT64_MAX ? vm->record.header.grace_ms : min_u64(grace_ns / NS_PER_MS, INT32_MAX);
 	/* A run in the foreground has a second period, for copying its files out. */
-	stopping->deadline = clock_now() + (2 * grace_ms + STOP_WAIT_MS) * NS_PER_MS;
+	stopping->deadline = clock_now() + (2 * grace_ms + vm->record.header.unmount_ms + STOP_WAIT_MS) * NS_PER_MS;
 	stopping->process = ask_to_stop(vm, (int)grace_ms, error);
 	return stopping->process < 0 && stopping->process != -ENOENT ? stopping->process : 0;
+}
+
+/* A VM that could not unmount its volumes has left its record. */
+static int check_end(struct named_vm *vm, struct vmm_error *error)
+{
+	struct record_cause cause;
+
+	if (!vm->record.header.unmount_ms || names_look_up(&vm->paths, &vm->record, NULL) != 0)
+		return 0;
+	record_get_cause(&vm->record, &cause);
+	fd_close(&vm->record.fd);
+	return error_set(error, EIO, "%s: %s", vm->paths.name, cause.message);
 }
 
 static int finish_stop(struct stopping *stopping, struct vmm_error *error)
@@ -264,8 +276,10 @@ static int finish_stop(struct stopping *stopping, struct vmm_error *error)
 	AUTO_CLOSE int process = stopping->process;
 	struct named_vm *vm = &stopping->vm;
 
-	if (process < 0 || has_ended(process, stopping->deadline))
+	if (process < 0)
 		return 0;
+	if (has_ended(process, stopping->deadline))
+		return check_end(vm, error);
 	pidfd_send_signal(process, SIGKILL, NULL, 0);
 	if (has_ended(process, clock_now() + KILL_WAIT_MS * NS_PER_MS) &&
 	    names_look_up(&vm->paths, &vm->record, error) < 0)

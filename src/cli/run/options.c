@@ -15,6 +15,8 @@
 enum key {
 	ENV = 1,
 	ENV_FILE,
+	SHARE,
+	DISK,
 	COPY_IN,
 	COPY_OUT,
 	LIMIT,
@@ -50,6 +52,9 @@ static const struct option_row rows[] = {
 		TEXT_IN(user), .letter = 'u', .use = ANY },
 	{ "tty", "", "give it a terminal", IN(tty), .letter = 't', .use = RUNS },
 	{ "interactive", "", "accepted out of habit: stdin is always passed", .letter = 'i', .use = RUNS },
+	{ "share", "HOST:GUEST[:ro]", "share a directory or a file with the guest", .letter = 'v', .key = SHARE, .use = MAKES_VM },
+	{ "volume", "HOST:GUEST[:ro]", "Docker's name for that", .key = SHARE, .use = MAKES_VM },
+	{ "disk", "FILE:GUEST[:ro]", "mount a volume, an ext4 image that is made if it is missing", .key = DISK, .use = MAKES_VM },
 	{ "copy-in", "HOST[:GUEST]", "copy a file or directory in before it", .key = COPY_IN, .use = RUNS },
 	{ "copy-out", "GUEST[:HOST]", "copy one out after it, even if it fails", .key = COPY_OUT, .use = RUNS },
 	{ "copy-out-limit", "SIZE", "the most that the guest may copy out (4G)", .key = LIMIT, .use = ANY },
@@ -58,7 +63,7 @@ static const struct option_row rows[] = {
 	{ "mirror", "", "delete what a copy's destination has and its source lacks", IN(mirror), .use = ANY },
 	{ "timeout", "TIME", "end it after 90, 10m or 2h, with status 124", .key = TIMEOUT, .use = ANY },
 	{ "grace", "TIME", "how long it has to end after a signal or the timeout (5s)", .key = GRACE, .use = RUNS },
-	{ "root", "IMAGE", "the root image, as vmm-image makes it (BusyBox)", TEXT_IN(root), .use = BOOTS },
+	{ "root", "IMAGE", "the root: an image as vmm-image makes it, or a directory (BusyBox)", TEXT_IN(root), .use = BOOTS },
 	{ "root-device", "KIND", "how the guest reads it: pmem, block or auto", .key = ROOT_DEVICE, .use = BOOTS },
 	{ "kernel", "FILE", "another kernel", TEXT_IN(kernel), .use = BOOTS },
 	{ "kernel-args", "TEXT", "more for its command line", IN(sandbox.kernel_args), .use = BOOTS },
@@ -121,6 +126,10 @@ static int take(void *target, const struct option_row *row, const char *text, st
 		return value_variable(text, &options->environment, error);
 	case ENV_FILE:
 		return value_variable_file(text, &options->environment, error);
+	case SHARE:
+		return mount_list_add(&options->shares, text, error);
+	case DISK:
+		return mount_list_add(&options->disks, text, error);
 	case COPY_IN:
 		return value_copy(text, &options->copy_in, error);
 	case COPY_OUT:
@@ -256,6 +265,8 @@ static void fill_in(struct run_options *options, enum run_verb verb)
 	options->sandbox.name = options->name;
 	options->sandbox.env = strings_list(&options->environment);
 	options->sandbox.publish = strings_list(&options->publish);
+	options->sandbox.shares = options->shares.list;
+	options->sandbox.disks = options->disks.list;
 	options->sandbox.for_template = verb == VERB_TEMPLATE;
 }
 
@@ -287,13 +298,13 @@ int run_options_parse(struct run_options *options, const struct syntax *syntax, 
 	return result ?: check_together(options, &arguments, error);
 }
 
-/* Options are named as the library's members, with dashes, and with no unit or kind at the end. */
+/* Options are named as the library's members, with dashes, and with no unit, kind or plural at the end. */
 static bool stands_for(const char *option, const char *field)
 {
 	for (; *option; option++, field++)
 		if (*field != (*option == '-' ? '_' : *option))
 			return false;
-	return !*field || !strcmp(field, "_mib") || !strcmp(field, "_dir");
+	return !*field || !strcmp(field, "s") || !strcmp(field, "_mib") || !strcmp(field, "_dir");
 }
 
 int run_report(const struct vmm_error *error)

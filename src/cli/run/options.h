@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
+#include "cli/run/mounts.h"
 #include "cli/run/values.h"
 
 enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4, VERB_CP = 8 };
@@ -16,6 +17,7 @@ struct run_options {
 	bool detach;
 
 	struct strings environment, publish, exclude;
+	struct mount_list shares, disks;
 	struct strings copy_in, copy_out;         /* in pairs: from, to */
 	const char *copy_in_name, *copy_out_name; /* what messages call them */
 	uint64_t copy_out_limit_mib;

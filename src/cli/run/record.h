@@ -27,6 +27,7 @@ struct record_header {
 	uint32_t cpus;
 	uint32_t pid;
 	uint32_t grace_ms;
+	uint32_t unmount_ms; /* how long its volumes may take to be written, after the grace period */
 	uint32_t state;
 	uint32_t output;
 	int32_t status; /* the command's; or, once the VM has ended, its own. -1 before either. */

@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 
-#define STOP_WAIT_NS (10 * NS_PER_S) /* after the grace period: for the kills, and for writing the disks */
+#define STOP_WAIT_NS (10 * NS_PER_S) /* after the grace period, for the kills */
 
 /* Opened before the confinement. */
 static int null = -1, started = -1;
@@ -113,10 +113,9 @@ static void note_exit(struct session *session)
 	listener_note(&session->listener, RECORD_EXITED, (int)outcome.status);
 }
 
-static int note_failure(struct session *session)
+static int note_failure(struct session *session, int result)
 {
 	struct record_cause cause = { 0 };
-	int result = vmm_sandbox_check(session->sandbox, &session->error);
 
 	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
 	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
@@ -129,18 +128,27 @@ static int note_failure(struct session *session)
 static int stop(struct session *session)
 {
 	struct watch *watch = &session->watch;
-	uint64_t deadline = clock_now() + watch->grace_ns + STOP_WAIT_NS;
+	bool has_volumes = session->options.disks.has_writable;
+	uint64_t deadline = clock_now() + watch->grace_ns + (has_volumes ? SESSION_UNMOUNT_WAIT_NS : STOP_WAIT_NS);
 	int status = watch->status;
 	struct vmm_job *job;
+	int result;
 
 	session->listener.sandbox = NULL;
 	watch->timeout_end = UINT64_MAX;
 	if (status == VMM_STATUS_TIMED_OUT)
 		listener_note(&session->listener, session->listener.record.header.state, status);
-	if (!vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, NULL) &&
-	    !watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline) && watch->command &&
-	    !watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, deadline))
+	result = vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, &session->error);
+	if (!result)
+		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline);
+	if (!result && watch->command && !watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, deadline))
 		note_exit(session);
+	if (result == -ETIME || result == -ECANCELED)
+		error_format(&session->error, NULL, 0, SESSION_UNFINISHED);
+	else if (!result)
+		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
+	if (result < 0 && has_volumes)
+		return note_failure(session, result);
 	listener_note(&session->listener, RECORD_ENDED, *session->options.command ? status : 0);
 	return status;
 }
@@ -151,11 +159,11 @@ int service_run(struct session *session, int parent)
 	int status = session_copy_in(session) ?: start_command(session);
 
 	if (status)
-		return status;
+		return session_unmount(session, status);
 	session->listener.sandbox = session->sandbox;
 	listener_note(&session->listener, RECORD_RUNNING, -1);
 	if (!leave_parent(parent))
-		return VMM_STATUS_FAILED;
+		return session_unmount(session, VMM_STATUS_FAILED);
 	/* While there is a command, the sandbox's failure ends its job, after the last of its output. */
 	while (watch->command) {
 		if (watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, UINT64_MAX) < 0)
@@ -164,5 +172,5 @@ int service_run(struct session *session, int parent)
 	}
 	if (watch_wait(watch, vmm_sandbox_event_fd(session->sandbox), -1, UINT64_MAX) < 0)
 		return stop(session);
-	return note_failure(session);
+	return note_failure(session, vmm_sandbox_check(session->sandbox, &session->error));
 }

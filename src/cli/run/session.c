@@ -45,8 +45,10 @@ int session_fail(struct session *session, int result, const struct vmm_outcome *
 static int confine_library_thread(void *context, enum vmm_thread role)
 {
 	const struct session *session = context;
+	/* The library has kept a share's threads to that share, which no other thread may open. */
+	int result = role == VMM_THREAD_SHARE ? 0 : paths_confine(&session->paths, NULL);
 
-	return paths_confine(&session->paths, NULL) ?: seccomp_thread_start(NULL, role);
+	return result < 0 ? result : seccomp_thread_start(NULL, role);
 }
 
 static int confine(struct session *session)
@@ -254,6 +256,37 @@ int session_copy_out(struct session *session, int status)
 			break;
 	}
 	return session->watch.status == VMM_STATUS_TIMED_OUT ? VMM_STATUS_TIMED_OUT : status;
+}
+
+int session_unmount(struct session *session, int status)
+{
+	const struct run_options *options = &session->options;
+	struct watch *watch = &session->watch;
+	uint64_t now = clock_now();
+	uint64_t grace_ns = watch->grace_end ? watch->grace_end - min_u64(watch->grace_end, now) : watch->grace_ns;
+	struct vmm_job *job;
+	int result;
+
+	if (!session->sandbox || !(options->shares.has_writable || options->disks.has_writable))
+		return status;
+	result = vmm_sandbox_check(session->sandbox, &session->error);
+	if (result < 0)
+		return status ? status : session_fail(session, result, NULL);
+	session->listener.sandbox = NULL;
+	watch->phase = PHASE_FINISHING;
+	watch->timeout_end = UINT64_MAX;
+	watch->grace_end = 0;
+	result = vmm_sandbox_stop(session->sandbox, (uint32_t)min_u64(grace_ns / NS_PER_MS, INT32_MAX), &job,
+				  &session->error);
+	if (!result)
+		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, now + grace_ns + SESSION_UNMOUNT_WAIT_NS);
+	if (!result)
+		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
+	if (result == -ETIME || result == -ECANCELED)
+		logger_report(SESSION_UNFINISHED);
+	if (result == -ETIME)
+		return status == VMM_STATUS_TIMED_OUT ? status : VMM_STATUS_FAILED;
+	return result < 0 ? session_fail(session, result, NULL) : status;
 }
 
 struct vmm_command session_command(const struct session *session)

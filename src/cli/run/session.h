@@ -27,6 +27,12 @@ int session_run(struct session *session);
 /* Takes the status so far, and returns the new one. */
 int session_copy_out(struct session *session, int status);
 
+/* If the guest can write to a share or a volume: ends its processes, and waits until all is written. Takes the status
+ * so far, and returns the new one. */
+int session_unmount(struct session *session, int status);
+#define SESSION_UNMOUNT_WAIT_NS (60 * NS_PER_S) /* after the grace period */
+#define SESSION_UNFINISHED "the guest had not finished writing to its shares and volumes; what it synced is kept"
+
 /* The command that the options describe, with no streams. */
 struct vmm_command session_command(const struct session *session);
 

@@ -1,0 +1,92 @@
+#include "sandbox/volume.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/place.h"
+#include "sandbox/ext4.h"
+
+#define DEFAULT_MIB (16 * KIB)
+
+/* The image gets its name only once it is whole, and never takes the name from a file that has appeared meanwhile. */
+static int create(const struct vmm_mount *volume, struct vmm_error *error)
+{
+	const char *path = volume->host_path;
+	AUTO_CLOSE int folder = file_open_folder(path, O_RDONLY);
+	AUTO_CLOSE int fd = -1;
+	char name[PLACE_PASSING_BYTES];
+	int result;
+
+	place_passing_name(name);
+	if (folder >= 0)
+		fd = openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	if (fd < 0)
+		return error_errno(error, "cannot make \"%s\"", path);
+	result = ext4_format(fd, (volume->size_mib ? volume->size_mib : DEFAULT_MIB) * MIB, EXT4_VOLUME);
+	if (!result && (fsync(fd) < 0 || (linkat(folder, name, AT_FDCWD, path, 0) < 0 && errno != EEXIST)))
+		result = -error_number();
+	unlinkat(folder, name, 0);
+	if (!result && fsync(folder) < 0)
+		result = -error_number();
+	return result < 0 ? error_set(error, -result, "cannot make \"%s\": %s", path, error_text(-result)) : 0;
+}
+
+static int lock(const struct vmm_mount *volume, int fd, struct vmm_error *error)
+{
+	if (!flock(fd, (volume->read_only ? LOCK_SH : LOCK_EX) | LOCK_NB))
+		return 0;
+	if (errno != EWOULDBLOCK)
+		return error_errno(error, "cannot lock \"%s\"", volume->host_path);
+	return error_set(error, EBUSY, "\"%s\" is in use; a volume can have one writer, or any number of readers",
+			 volume->host_path);
+}
+
+static int check(const struct vmm_mount *volume, int fd, struct vmm_error *error)
+{
+	const char *path = volume->host_path;
+	struct ext4_summary summary;
+	uint64_t size = 0;
+
+	if (fd_size(fd, &size) < 0 || !ext4_examine(fd, &summary))
+		return error_set(
+			error, EINVAL,
+			"\"%s\" is not an ext4 image, and was left as it is; name a missing file for a new volume",
+			path);
+	if (size < summary.bytes)
+		return error_set(error, EINVAL, "\"%s\" has been cut short: it has %lu bytes of its filesystem's %lu",
+				 path, size, summary.bytes);
+	if (!volume->read_only && !summary.has_journal)
+		return error_set(error, EINVAL,
+				 "\"%s\" has no journal, so a crash could ruin it; mount it read-only, or add one with "
+				 "`tune2fs -O has_journal`",
+				 path);
+	if (volume->read_only && summary.needs_recovery)
+		return error_set(
+			error, EINVAL,
+			"\"%s\" was not unmounted cleanly; mount it for writing once, which replays its journal", path);
+	return 0;
+}
+
+int volume_open(const struct vmm_mount *volume, struct vmm_error *error)
+{
+	AUTO_CLOSE int fd = -1;
+	struct stat status;
+	int result = 0;
+
+	if (!volume->read_only && lstat(volume->host_path, &status) < 0 && errno == ENOENT)
+		result = create(volume, error);
+	if (result < 0)
+		return result;
+	fd = fd_open_file(volume->host_path, volume->read_only ? O_RDONLY : O_RDWR, error);
+	if (fd < 0)
+		return fd;
+	result = lock(volume, fd, error);
+	if (!result)
+		result = check(volume, fd, error);
+	return result < 0 ? result : fd_take(&fd);
+}
