@@ -7,7 +7,13 @@ modules=(qemu_fw_cfg virtio_pci virtio_blk 9pnet_virtio 9p kvm-amd tun veth loop
 	nft_nat nft_masq nft_chain_nat nft_ct)
 # No ERMS: QEMU copies and clears a byte at a time when it is used, which takes seconds where a guest has run before.
 hardware=(-accel tcg -M q35 -cpu "${cpu:-max},svm=on,npt=on,la57=off,erms=off,check=off" -smp "$processors" -m "${memory:-4096}")
-! $counting || hardware+=(-icount shift=0)
+if $counting; then
+	hardware+=(-icount shift=0)
+else
+	# Its TSC is this machine's, whose rate in MHz is half the BogoMIPS. While this machine is busy, the kernel's own
+	# measurement can be wrong many times over, and the saved machine would keep that clock for good.
+	arguments+=" tsc_early_khz=$(awk '/^bogomips/ { printf "%.0f000", $3 / 2; exit }' /proc/cpuinfo)"
+fi
 
 # With its libraries, down to the C library, so that it runs on Debian 12 too.
 fetch_qemu_10() {
@@ -78,11 +84,10 @@ boot_and_save() {
 
 prepare_machine() {
 	choose_qemu
-	# The saved machine holds its clock's rate, which is this processor's.
+	qemu_version=$("${qemu[@]}" --version)
 	saved=$cache/emulated-host-$({
-		"${qemu[@]}" --version
+		echo "$qemu_version"
 		ls "$kernel/lib/modules"
-		grep -m1 "model name" /proc/cpuinfo
 		declare -f machine
 		echo "${modules[*]} $arguments ${hardware[*]}"
 		cat "$init"
@@ -91,7 +96,9 @@ prepare_machine() {
 }
 
 run_machine() {
-	local resume=(-incoming fd:3 -chardev "stdio,id=console,signal=off" -serial chardev:console)
+	local resume=(-chardev "stdio,id=console,signal=off" -serial chardev:console -incoming)
+	# QEMU 7 cannot open the file itself, and later ones warn unless they do.
+	if [[ $qemu_version == *"version 7."* ]]; then resume+=(fd:3); else resume+=(file:/dev/fd/3); fi
 	if $terminal; then
 		(machine 1 "${seconds:-0}" "${resume[@]}" 3<"$saved/state") || true
 	else
