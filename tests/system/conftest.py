@@ -57,7 +57,7 @@ def network() -> Iterator[None]:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--local", default="", help="which of native,kvm,linux this machine can run")
     parser.addoption("--chosen", help="the tests that need KVM belong on each of these beds, and the rest nowhere")
-    parser.addoption("--also", action="store_true", help="heed the marker also_on")
+    parser.addoption("--whole", action="store_true", help="heed the markers also_on and long")
     parser.addoption("--place", help='run only the tests that belong "here", or on this bed')
     parser.addoption(
         "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its places"
@@ -74,8 +74,11 @@ def places(item: pytest.Item) -> list[str]:
     need = next((name for name in ("only_on", "emulated", "linux", "kvm") if item.get_closest_marker(name)), "native")
     if option.chosen:
         return [bed for bed in option.chosen.split(",") if need != "native" and (bed in only or not only)]
-    first = only or ["here" if need in option.local.split(",") else "amd"]
-    return first + (marked_beds(item, "also_on") if option.also else [])
+    emulated = "amd-smp" if item.get_closest_marker("parallel") else "amd"
+    first = only or ["here" if need in option.local.split(",") else emulated]
+    if not option.whole:
+        return first
+    return [] if item.get_closest_marker("long") else list(dict.fromkeys(first + marked_beds(item, "also_on")))
 
 
 @pytest.hookimpl(trylast=True)
