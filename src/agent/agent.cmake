@@ -3,7 +3,7 @@
 #   agent_protocol_sources, agent_object  what the library takes in
 
 vmm_glob(agent_sources src/agent)
-list(APPEND agent_sources src/base/error.c src/base/fd.c src/base/place.c)
+list(APPEND agent_sources src/base/error.c src/base/fd.c src/base/fd_pass.c src/base/mount.c src/base/netlink.c src/base/place.c)
 add_executable(vmm-agent ${agent_sources})
 target_link_libraries(vmm-agent PRIVATE vmm_language)
 target_compile_options(vmm-agent PRIVATE -Os -fno-pie -fno-asynchronous-unwind-tables -fno-sanitize=all)

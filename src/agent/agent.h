@@ -8,8 +8,16 @@
 #include "agent/protocol.h"
 #include "base/place.h"
 
+#define SCRATCH_DEVICE "/dev/vda"
+#define CGROUP_TOP "/sys/fs/cgroup"
+
+struct item;
+
 /* root.c: lays the scratch disk over the image, moves into the result and mounts what a userland expects. */
 int root_assemble(const char *image, const char *type, struct vmm_error *error);
+
+/* root.c: makes /dev/fd, /dev/stdin and their like, where they are missing. */
+int root_link_streams(struct vmm_error *error);
 
 /* identity.c: gives a new VM or clone its randomness, time, name and network. */
 int identity_set(const struct agent_machine *machine, struct vmm_error *error);
@@ -23,6 +31,9 @@ struct user {
 
 /* Looks up USER[:GROUP] in the image, and sets HOME, USER and LOGNAME where they are not set. */
 int user_find(const char *text, struct user *user, struct vmm_error *error);
+
+/* The home directory in /etc/passwd, or else "/". It holds until the next look-up. */
+const char *user_home(uid_t uid);
 
 /* settings.c */
 
@@ -46,6 +57,7 @@ struct settings {
 	char *user_name;
 	char *workdir;
 	struct words environment, arguments, patterns;
+	struct item *items; /* of a container; then the environment is the whole one, and there are no defaults */
 	bool mirror;
 	bool become_defaults;
 	bool are_applied;
@@ -68,6 +80,9 @@ void settings_clear(struct settings *settings);
 /* Returns its directory, which is made if there is none, or -1. */
 int cgroup_directory(void);
 
+/* Makes it under this name instead, in place of an earlier command's. Returns the same, with errno set. */
+int cgroup_make(const char *name);
+
 /* Kills all that is in it, waits a while for that, and removes it. */
 void cgroup_kill(void);
 
@@ -86,6 +101,23 @@ struct command {
 /* Starts the command, and fills fds with our non-blocking ends of its streams, or -1. Returns its pid. -ENOEXEC comes
  * with *status set. */
 int launch(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error);
+
+/* Opens its streams, for that user: its own ends in theirs, and ours as launch gives them. */
+bool launch_streams(const struct command *command, uid_t uid, int *theirs, int *ours);
+
+/* items.c */
+int items_append(struct item **list, const struct frame *frame, struct vmm_error *error);
+void items_free(struct item *list);
+
+/* container.c */
+
+/* As launch, for a command that has items. */
+int container_launch(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error);
+
+/* Removes the container that this session has made, if any, with all of its processes. */
+void container_end(void);
+
+int container_change(struct item *items, struct vmm_error *error);
 
 /* command.c */
 

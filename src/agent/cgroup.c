@@ -11,19 +11,29 @@
 
 #define KILL_WAIT_MS 5000 /* a process that waits for a device may never die */
 
-static char path[64];
+static char path[sizeof(CGROUP_TOP "/") + NAME_MAX];
 static int directory = -1;
 static int events = -1;
 
-int cgroup_directory(void)
+int cgroup_make(const char *name)
 {
-	if (*path)
-		return directory;
-	snprintf(path, sizeof(path), "/sys/fs/cgroup/vmm-%lx", clock_now());
-	if (!mkdir(path, 0755))
-		directory = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+	cgroup_remove();
+	snprintf(path, sizeof(path), CGROUP_TOP "/%s", name);
+	if (mkdir(path, 0755) < 0)
+		return -1;
+	directory = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 	events = openat(directory, "cgroup.events", O_RDONLY | O_CLOEXEC);
 	return directory;
+}
+
+int cgroup_directory(void)
+{
+	char name[32];
+
+	if (*path)
+		return directory;
+	snprintf(name, sizeof(name), "vmm-%lx", clock_now());
+	return cgroup_make(name);
 }
 
 int cgroup_watch(void)

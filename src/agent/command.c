@@ -12,7 +12,8 @@
 struct running {
 	struct channel *channel;
 	pid_t pid;
-	int terminal; /* or -1 */
+	pid_t signalled; /* as kill takes it: a container's command alone, or any other's process group */
+	int terminal;    /* or -1 */
 	bool typed_end;
 	bool is_terminated;
 	uint16_t status;
@@ -31,7 +32,7 @@ static int obey(struct running *running)
 	while ((result = streams_next(streams, running->channel, &frame)) > 0) {
 		running->is_terminated |= frame.type == FRAME_TERMINATE;
 		if (frame.type == FRAME_SIGNAL || frame.type == FRAME_TERMINATE)
-			killpg(running->pid, frame.value);
+			kill(running->signalled, frame.value);
 		else if (frame.type == FRAME_RESIZE && frame_copy(&frame, &size, sizeof(size)))
 			ioctl(running->terminal, TIOCSWINSZ, &size);
 		else
@@ -50,6 +51,7 @@ static void reap(struct running *running)
 		(uint16_t)(WIFSIGNALED(status) ? VMM_STATUS_SIGNALLED + WTERMSIG(status) : WEXITSTATUS(status));
 	if (running->is_terminated)
 		cgroup_kill();
+	container_end();
 	fd_close(&streams[STDIN_FILENO].fd);
 	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
 		lingering[i] = fcntl(streams[i].fd, F_DUPFD_CLOEXEC, 0);
@@ -128,15 +130,20 @@ int command_run(const struct command *command, struct channel *channel, const st
 {
 	AUTO_CLOSE int log = open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	struct running running = { .channel = channel };
+	bool is_contained = command->settings->items;
 	int fds[STREAM_COUNT], result;
 	uint32_t details = 0;
 
 	lseek(log, 0, SEEK_END);
-	running.pid = launch(command, fds, status, error);
+	running.pid = (is_contained ? container_launch : launch)(command, fds, status, error);
+	running.signalled = is_contained ? running.pid : -running.pid;
 	result = running.pid < 0 ? running.pid : follow(&running, command, fds);
-	if (result < 0)
+	if (result < 0) {
+		container_end();
 		return result;
-	if (command->mode == START_BACKGROUND || has_left_something())
+	}
+	/* A session that has joined a container's namespaces is fit for nothing else. */
+	if (command->mode == START_BACKGROUND || has_left_something() || is_contained)
 		details |= EXIT_LAST;
 	if (running.status && logs_a_kill_for_memory(log))
 		details |= EXIT_OUT_OF_MEMORY;

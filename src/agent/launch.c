@@ -18,7 +18,7 @@ struct child {
 	int error;             /* set by the child, which shares our memory until it executes */
 };
 
-static bool open_pipes(struct child *child, int *ours)
+static bool open_pipes(int *theirs, int *ours)
 {
 	for (int i = 0; i < STREAM_COUNT; i++) {
 		int ends[2];
@@ -26,46 +26,44 @@ static bool open_pipes(struct child *child, int *ours)
 		if (pipe2(ends, O_CLOEXEC) < 0)
 			return false;
 		ours[i] = ends[i == STDIN_FILENO];
-		child->fds[i] = ends[i != STDIN_FILENO];
+		theirs[i] = ends[i != STDIN_FILENO];
 	}
 	return true;
 }
 
-static bool open_terminal(struct child *child, int *ours)
+static bool open_terminal(const struct winsize *size, int *theirs, int *ours)
 {
 	AUTO_CLOSE int master = -1;
 	AUTO_CLOSE int slave = -1;
 
-	if (openpty(&master, &slave, NULL, NULL, &child->command->size) < 0)
+	if (openpty(&master, &slave, NULL, NULL, size) < 0)
 		return false;
 	for (int i = 0; i < STREAM_COUNT; i++) {
 		ours[i] = i == STDERR_FILENO ? -1 : fcntl(master, F_DUPFD_CLOEXEC, 0);
-		child->fds[i] = fcntl(slave, F_DUPFD_CLOEXEC, 0);
+		theirs[i] = fcntl(slave, F_DUPFD_CLOEXEC, 0);
 	}
-	return child->fds[STDERR_FILENO] >= 0;
+	return theirs[STDERR_FILENO] >= 0;
 }
 
-static bool open_nothing(struct child *child, int *ours)
+static bool open_nothing(int *theirs, int *ours)
 {
 	for (int i = 0; i < STREAM_COUNT; i++) {
 		ours[i] = -1;
-		child->fds[i] = open("/dev/null", O_RDWR | O_CLOEXEC);
+		theirs[i] = open("/dev/null", O_RDWR | O_CLOEXEC);
 	}
-	return child->fds[STDERR_FILENO] >= 0;
+	return theirs[STDERR_FILENO] >= 0;
 }
 
-static bool open_streams(struct child *child, int *ours)
+bool launch_streams(const struct command *command, uid_t uid, int *theirs, int *ours)
 {
-	uid_t uid = child->command->settings->user.id.uid;
-
-	if (child->command->mode == START_BACKGROUND)
-		return open_nothing(child, ours);
-	if (!(child->command->mode == START_TERMINAL ? open_terminal : open_pipes)(child, ours))
+	if (command->mode == START_BACKGROUND)
+		return open_nothing(theirs, ours);
+	if (!(command->mode == START_TERMINAL ? open_terminal(&command->size, theirs, ours) : open_pipes(theirs, ours)))
 		return false;
 	for (int i = 0; i < STREAM_COUNT; i++) {
 		fcntl(ours[i], F_SETFL, O_NONBLOCK);
 		/* So that the user can open /dev/stdout. */
-		if (uid && fchown(child->fds[i], uid, (gid_t)-1) < 0)
+		if (uid && fchown(theirs[i], uid, (gid_t)-1) < 0)
 			return false;
 	}
 	return true;
@@ -119,7 +117,7 @@ int launch(const struct command *command, int *fds, uint16_t *status, struct vmm
 	int pid;
 
 	signal(SIGCHLD, SIG_DFL);
-	if (!open_streams(&child, fds))
+	if (!launch_streams(command, command->settings->user.id.uid, child.fds, fds))
 		return error_errno(error, "the guest cannot open the command's streams");
 	pid = (int)clone_into_cgroup(&child);
 	if (pid < 0)

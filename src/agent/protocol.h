@@ -10,11 +10,15 @@
  *
  *	request		host sends			agent answers
  *	prepare		MACHINE first, then START	EXIT. Its settings become the defaults of all later requests.
- *							MOUNTS may come before START, and replaces all shares and
- *volumes. spawn		START				STARTED, the streams, EXIT. With no arguments, only
- *EXIT. put		COPY_IN, a tree, START		EXIT get		COPY_OUT			a tree
+ *	spawn		START				STARTED, the streams, EXIT. With no arguments, only EXIT.
+ *	put		COPY_IN, a tree, START		EXIT
+ *	get		COPY_OUT			a tree
+ *	change		CHANGE				EXIT
  *	sync		SYNC				by closing the connection, so that a snapshot holds none
  *	stop		STOP				EXIT
+ *
+ * In prepare, MOUNTS may come before START, and replaces all shares and volumes. A spawn with ITEMs among its settings
+ * is a container, or runs in one; a change is described by ITEMs too (items.h).
  *
  * While a command runs, both sides send DATA, CREDIT, END_OF_DATA and NO_READER for its three streams, and the host
  * sends SIGNAL, TERMINATE and RESIZE.
@@ -23,8 +27,7 @@
  * names and never paths. The agent may send FAILURE in place of any frame, which ends the request.
  *
  * Templates keep their agent for ever, so no frame may change. To grow the protocol, add a frame and a feature bit, and
- * send that frame only to a peer that has the bit.  A container is a spawn with more
- * settings: a root, namespaces, limits. An agent with no features serves only one request on a connection.
+ * send that frame only to a peer that has the bit. An agent with no features serves only one request on a connection.
  *
  * The agent is at the mercy of the command, so the host believes nothing that it reads.
  */
@@ -51,7 +54,8 @@ enum {
 	FEATURE_PATTERNS = 1 << 2, /* EXCLUDE and MIRROR */
 	FEATURE_SERVICES = 1 << 3, /* STARTED, TERMINATE and STOP */
 	FEATURE_MOUNTS = 1 << 4,
-	FEATURES_KNOWN = (1 << 5) - 1,
+	FEATURE_CONTAINERS = 1 << 5, /* ITEM and CHANGE */
+	FEATURES_KNOWN = (1 << 6) - 1,
 };
 
 /* What each frame holds in its value, and in its payload. A string includes its NUL. */
@@ -86,6 +90,8 @@ enum frame_type {
 	FRAME_TERMINATE, /* a signal's number. When the command exits, all that it started is killed. */
 	FRAME_STOP,      /* a uint32_t: the grace period in milliseconds */
 	FRAME_MOUNTS,    /* their number; a struct agent_mount for each, in the order of their paths */
+	FRAME_ITEM,      /* see items.h */
+	FRAME_CHANGE,
 	FRAME_TYPE_LIMIT,
 };
 

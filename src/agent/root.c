@@ -5,7 +5,6 @@
 
 #include "agent/agent.h"
 
-#define SCRATCH_DEVICE "/dev/vda"
 #define DEVICE_WAIT_MS 60000
 #define PLAIN (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
@@ -58,6 +57,21 @@ static int mount_layers(const char *image, const char *type, struct vmm_error *e
 			"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on", error);
 }
 
+int root_link_streams(struct vmm_error *error)
+{
+	static const char *const links[][2] = {
+		{ "/dev/fd", "/proc/self/fd" },
+		{ "/dev/stdin", "/proc/self/fd/0" },
+		{ "/dev/stdout", "/proc/self/fd/1" },
+		{ "/dev/stderr", "/proc/self/fd/2" },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(links); i++)
+		if (symlink(links[i][1], links[i][0]) < 0 && errno != EEXIST)
+			return error_errno(error, "the guest cannot make %s", links[i][0]);
+	return 0;
+}
+
 static int mount_system(struct vmm_error *error)
 {
 	static const struct {
@@ -75,12 +89,6 @@ static int mount_system(struct vmm_error *error)
 		{ "/sys", "sysfs", PLAIN, NULL, false },
 		{ "/sys/fs/cgroup", "cgroup2", PLAIN, NULL, true },
 	};
-	static const char *const links[][2] = {
-		{ "/dev/fd", "/proc/self/fd" },
-		{ "/dev/stdin", "/proc/self/fd/0" },
-		{ "/dev/stdout", "/proc/self/fd/1" },
-		{ "/dev/stderr", "/proc/self/fd/2" },
-	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(mounts); i++) {
 		int result = mount_at(mounts[i].type, mounts[i].target, mounts[i].type, mounts[i].flags,
@@ -89,12 +97,9 @@ static int mount_system(struct vmm_error *error)
 		if (result < 0 && !mounts[i].optional)
 			return result;
 	}
-	for (size_t i = 0; i < ARRAY_SIZE(links); i++)
-		if (symlink(links[i][1], links[i][0]) < 0)
-			return error_errno(error, "the guest cannot make %s", links[i][0]);
 	mkdir("/tmp", 01777);
 	mkdir("/run/lock", 01777);
-	return 0;
+	return root_link_streams(error);
 }
 
 int root_assemble(const char *image, const char *type, struct vmm_error *error)

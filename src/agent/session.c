@@ -82,6 +82,14 @@ static int start(struct session *session, const struct frame *frame)
 	return command_run(&command, &session->channel, session->shared, &session->failure_status, &session->error);
 }
 
+static int change(struct session *session)
+{
+	int result = container_change(session->settings.items, &session->error);
+
+	settings_clear(&session->settings);
+	return result < 0 ? result : send_exit(session);
+}
+
 static int stop(struct session *session, const struct frame *frame)
 {
 	uint32_t grace_ms;
@@ -126,6 +134,8 @@ static int obey(struct session *session, const struct frame *frame)
 		return serve_with_settings(session, frame);
 	case FRAME_MOUNTS:
 		return set_mounts(session, frame);
+	case FRAME_CHANGE:
+		return change(session);
 	case FRAME_STOP:
 		return stop(session, frame);
 	case FRAME_SYNC:

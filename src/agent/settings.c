@@ -58,6 +58,8 @@ int settings_take(struct settings *settings, const struct frame *frame, struct v
 		return append(&settings->arguments, frame, error);
 	case FRAME_EXCLUDE:
 		return append(&settings->patterns, frame, error);
+	case FRAME_ITEM:
+		return items_append(&settings->items, frame, error);
 	case FRAME_MIRROR:
 		settings->mirror = true;
 		return 0;
@@ -124,7 +126,7 @@ int settings_apply(struct settings *settings, struct shared *shared, struct vmm_
 	const char *workdir = *shared->workdir ? shared->workdir : DEFAULT_WORKDIR;
 	int result;
 
-	if (settings->are_applied)
+	if (settings->are_applied || settings->items)
 		return 0;
 	settings->are_applied = true;
 	result = set_environment(settings, shared, error);
@@ -152,5 +154,6 @@ void settings_clear(struct settings *settings)
 	free_words(&settings->environment);
 	free_words(&settings->arguments);
 	free_words(&settings->patterns);
+	items_free(settings->items);
 	*settings = (struct settings){ 0 };
 }

@@ -32,6 +32,16 @@ static const struct passwd *find_account(const char *name)
 	return account;
 }
 
+const char *user_home(uid_t uid)
+{
+	const struct passwd *account;
+	char number[16];
+
+	snprintf(number, sizeof(number), "%u", uid);
+	account = find_account(number);
+	return account ? account->pw_dir : "/";
+}
+
 /* Sets the group that is named, or else adds those of which member is one. Returns whether there was such a name. */
 static bool read_groups(const char *name, const char *member, struct user *user)
 {
