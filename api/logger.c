@@ -140,6 +140,15 @@ void logger_report(const char *format, ...)
 		(void)!fd_write_all(report_fd, line.text + strlen(prefix), line.length - strlen(prefix));
 }
 
+void logger_notify(int fd, const char *message)
+{
+	struct line line;
+
+	line.length = 0;
+	line_add(&line, "vmm: %s", message);
+	line_send(&line, fd, 0);
+}
+
 void logger_report_also_to(int fd)
 {
 	report_fd = fd;

@@ -29,6 +29,9 @@ void logger_write(void *context, const struct vmm_log_entry *entry);
 /* Tells the user why the process is about to end: "vmm: message" on stderr, and a line in the log's file. */
 void logger_report(const char *format, ...) PRINTF(1, 2);
 
+/* Writes "vmm: message" to a non-blocking pipe, or to stderr if fd is -1, unless that would have to wait. */
+void logger_notify(int fd, const char *message);
+
 /* Sends the text of each report to this descriptor too; -1 ends that. */
 void logger_report_also_to(int fd);
 

@@ -257,6 +257,18 @@ enum vmm_net_backend {
 	VMM_NET_STREAM, /* fd is a stream socket, made non-blocking; each frame follows its 32-bit big-endian length */
 };
 
+#define VMM_MAX_REPLY 1514
+
+struct vmm_frame {
+	uint8_t *bytes;
+	size_t length;
+	/* Only with a frame from the guest: room for VMM_MAX_REPLY bytes. If that frame is dropped and reply_length has
+	 * been set, the guest gets this one. */
+	uint8_t *reply;
+	size_t reply_length;
+	bool from_guest;
+};
+
 struct vmm_net {
 	size_t size;
 	const char *iface_id;
@@ -270,8 +282,8 @@ struct vmm_net {
 	enum vmm_net_backend backend;
 	int fd;
 	uint32_t mtu; /* 68 to 65535; 0 advertises none */
-	bool (*receive_filter)(void *context, const uint8_t *frame,
-			       size_t length); /* as filter, for frames to the guest */
+	/* As filter, but after it and for both directions. It may change the frame's bytes and leave a reply. */
+	bool (*inspect)(void *context, struct vmm_frame *frame);
 };
 int vmm_set_net(struct vmm *vm, const struct vmm_net *net, struct vmm_error *error);
 

@@ -81,7 +81,8 @@ struct vmm_sandbox_options {
 
 	enum vmm_sandbox_net net;
 	bool allow_private;         /* NET_USER: the guest may reach private networks */
-	const char *const *publish; /* NET_USER: TCP ports to forward, each "[ADDRESS:]HOST_PORT:GUEST_PORT" */
+	const char *const *publish; /* NET_USER: ports to forward, each "[ADDRESS:]HOST_PORT:GUEST_PORT[/udp]" */
+	const char *const *allow;   /* NET_USER: all that it may reach, each "NAME|RANGE[:PORT]"; NULL for no limit */
 	const char *passt;          /* NET_USER: the program; NULL means /usr/bin/passt */
 	const char *tap;            /* NET_TAP: an interface that exists */
 	const char *ip;             /* NET_TAP: the guest's address, such as "10.0.0.2/24" */

@@ -13,16 +13,19 @@
 /* A Unix socket delivers this much in one piece. A larger frame goes alone, so a reader never finds a length cut in
  * two, which older releases of passt do not survive. */
 #define BATCH_BYTES (32 * KIB)
+#define REPLIES_BYTES (64 * KIB)
 
 struct stream {
 	struct net_backend backend;
 	bool (*filter)(void *context, const uint8_t *frame, size_t length);
-	bool (*receive_filter)(void *context, const uint8_t *frame, size_t length);
+	bool (*inspect)(void *context, struct vmm_frame *frame);
 	void *filter_context;
 	size_t in_start, in_end;
 	size_t out_start, out_end;
+	size_t replies_start, replies_end;
 	uint8_t in[2 * MAX_RECORD];
 	uint8_t out[MAX_RECORD];
+	uint8_t replies[REPLIES_BYTES]; /* records from inspect that wait for the guest */
 };
 
 static int stream_fill(struct stream *stream)
@@ -60,25 +63,63 @@ static ssize_t stream_next(struct stream *stream)
 	}
 }
 
-static ssize_t stream_receive(struct net_backend *backend, const struct iov *room)
+static ssize_t fill_room(const struct iov *room, const uint8_t *frame, size_t length)
 {
 	static const struct virtio_net_hdr_v1 plain;
-	struct stream *stream = CONTAINER_OF(backend, struct stream, backend);
 	struct iovec storage[NET_MAX_SEGMENTS];
-	ssize_t length = stream_next(stream);
-	const uint8_t *frame;
-	struct iov cursor;
+	struct iov cursor = iov_clone(room, storage);
 
+	if (!iov_write(&cursor, &plain, sizeof(plain)) || !iov_write(&cursor, frame, length))
+		return -EMSGSIZE;
+	return (ssize_t)(sizeof(plain) + length);
+}
+
+static ssize_t receive_reply(struct stream *stream, const struct iov *room)
+{
+	const uint8_t *record = stream->replies + stream->replies_start;
+	uint32_t length;
+
+	memcpy(&length, record, PREFIX_BYTES);
+	stream->replies_start += PREFIX_BYTES + length;
+	if (stream->replies_start == stream->replies_end)
+		stream->replies_start = stream->replies_end = 0;
+	return fill_room(room, record + PREFIX_BYTES, length);
+}
+
+static ssize_t stream_receive(struct net_backend *backend, const struct iov *room)
+{
+	struct stream *stream = CONTAINER_OF(backend, struct stream, backend);
+	struct vmm_frame frame;
+	ssize_t length;
+
+	if (stream->replies_end)
+		return receive_reply(stream, room);
+	length = stream_next(stream);
 	if (length < 0)
 		return length;
-	frame = stream->in + stream->in_start + PREFIX_BYTES;
+	frame = (struct vmm_frame){ .bytes = stream->in + stream->in_start + PREFIX_BYTES, .length = (size_t)length };
 	stream->in_start += PREFIX_BYTES + (size_t)length;
-	if (stream->receive_filter && !stream->receive_filter(stream->filter_context, frame, (size_t)length))
+	if (stream->inspect && !stream->inspect(stream->filter_context, &frame))
 		return -EPERM;
-	cursor = iov_clone(room, storage);
-	if (!iov_write(&cursor, &plain, sizeof(plain)) || !iov_write(&cursor, frame, (size_t)length))
-		return -EMSGSIZE;
-	return (ssize_t)sizeof(plain) + length;
+	return fill_room(room, frame.bytes, (size_t)length);
+}
+
+/* A reply is lost if the guest has left too many of them waiting. */
+static bool passes_inspection(struct stream *stream, struct vmm_frame frame)
+{
+	uint8_t reply[VMM_MAX_REPLY];
+	uint32_t length;
+
+	frame.from_guest = true;
+	frame.reply = reply;
+	if (stream->inspect(stream->filter_context, &frame))
+		return true;
+	length = (uint32_t)min_u64(frame.reply_length, sizeof(reply));
+	if (length && range_fits(stream->replies_end, PREFIX_BYTES + length, sizeof(stream->replies))) {
+		memcpy(mempcpy(stream->replies + stream->replies_end, &length, PREFIX_BYTES), reply, length);
+		stream->replies_end += PREFIX_BYTES + length;
+	}
+	return false;
 }
 
 static int stream_flush(struct net_backend *backend)
@@ -116,6 +157,9 @@ static int stream_send(struct net_backend *backend, struct iov *packet)
 		return -EMSGSIZE;
 	if (stream->filter && !stream->filter(stream->filter_context, record + PREFIX_BYTES, length))
 		return -EPERM;
+	if (stream->inspect &&
+	    !passes_inspection(stream, (struct vmm_frame){ .bytes = record + PREFIX_BYTES, .length = length }))
+		return -EPERM;
 	memcpy(record, &prefix, PREFIX_BYTES);
 	stream->out_end += PREFIX_BYTES + length;
 	return 0;
@@ -135,7 +179,7 @@ struct net_backend *net_stream_create(const struct vmm_net *config)
 		return NULL;
 	stream->backend = (struct net_backend){ .ops = &stream_ops, .fd = config->fd };
 	stream->filter = config->filter;
-	stream->receive_filter = config->receive_filter;
+	stream->inspect = config->inspect;
 	stream->filter_context = config->filter_context;
 	return &stream->backend;
 }

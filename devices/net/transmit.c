@@ -36,6 +36,7 @@ static void note_failure(struct net *net, int result)
 	}
 	if (result == -EPERM) {
 		counter_add(&net->counters.tx_filtered_frames, 1);
+		net->readable = true; /* the filter may have left a reply */
 		return;
 	}
 	counter_add(&net->counters.tx_fails, 1);

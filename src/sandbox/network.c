@@ -12,8 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <linux/rtnetlink.h>
-
 #include "base/fd.h"
 
 /* The same in every guest, which so learns nothing of the host's. RFC 7335 keeps this subnet for use inside one node.
@@ -25,91 +23,26 @@
 #define GUEST6 "fd76:6d6d::2"
 #define GATEWAY6 "fe80::1"
 #define DNS6 "fd76:6d6d::3"
+#define GATEWAY_MAC "06:76:6d:6d:00:01"
 
 #define PASST_MTU 65520
 #define PASST_START_MS 60000
 #define PASST_END_MS 1000
 #define PASST_DEFAULT "/usr/bin/passt"
 
-static void note_route(struct network *network, struct nlmsghdr *message)
-{
-	struct rtmsg *route = NLMSG_DATA(message);
-	size_t length = RTM_PAYLOAD(message);
-	struct in6_addr destination = { 0 };
-
-	if (route->rtm_family != AF_INET && route->rtm_family != AF_INET6)
-		return;
-	for (struct rtattr *item = RTM_RTA(route); RTA_OK(item, length); item = RTA_NEXT(item, length))
-		if (item->rta_type == RTA_DST)
-			memcpy(&destination, RTA_DATA(item), min_u64(RTA_PAYLOAD(item), sizeof(destination)));
-	if (route->rtm_table == RT_TABLE_LOCAL && route->rtm_type != RTN_MULTICAST)
-		filter_add_host(&network->filter, route->rtm_family, &destination, route->rtm_dst_len);
-	if (route->rtm_family == AF_INET6 && route->rtm_type == RTN_UNICAST && !route->rtm_dst_len)
-		network->host_has_ipv6 = true;
-}
-
-/* Returns 1 at the end of a listing. */
-static int read_routes(struct network *network)
-{
-	_Alignas(struct nlmsghdr) char buffer[32 * KIB];
-	ssize_t length = recv(network->routes, buffer, sizeof(buffer), 0);
-
-	if (length < 0)
-		return -error_number();
-	for (struct nlmsghdr *message = (void *)buffer; NLMSG_OK(message, length);
-	     message = NLMSG_NEXT(message, length)) {
-		if (message->nlmsg_type == NLMSG_DONE)
-			return 1;
-		if (message->nlmsg_type == NLMSG_ERROR)
-			return ((struct nlmsgerr *)NLMSG_DATA(message))->error;
-		if (message->nlmsg_type == RTM_NEWROUTE)
-			note_route(network, message);
-	}
-	return 0;
-}
-
-static int list_routes(struct network *network, struct vmm_error *error)
-{
-	struct {
-		struct nlmsghdr header;
-		struct rtmsg route;
-	} request = { .header = { sizeof(request), RTM_GETROUTE, NLM_F_REQUEST | NLM_F_DUMP, 0, 0 } };
-	int result = send(network->routes, &request, sizeof(request), 0) < 0 ? -error_number() : 0;
-
-	while (!result || result == -EINTR)
-		result = read_routes(network);
-	return result < 0 ? error_set(error, -result, "cannot list the host's addresses: %s", error_text(-result)) : 0;
-}
-
-int network_follow_routes(struct network *network, struct vmm_error *error)
-{
-	/* Some news was lost. */
-	return read_routes(network) == -ENOBUFS ? list_routes(network, error) : 0;
-}
-
-/* The local routing table, unlike the interfaces' addresses, has all that the host answers for, whole ranges too. */
-static int learn_host_addresses(struct network *network, struct vmm_error *error)
-{
-	struct sockaddr_nl news = { .nl_family = AF_NETLINK, .nl_groups = RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE };
-
-	network->routes = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
-	if (network->routes < 0 || bind(network->routes, (struct sockaddr *)&news, sizeof(news)) < 0)
-		return error_errno(error, "cannot list the host's addresses");
-	return list_routes(network, error);
-}
-
-/* passt would go on without a port that it cannot have. */
+/* passt would go on without a port that it cannot have. With SO_REUSEADDR, two could have the same UDP port. */
 static int check_port(const struct published_port *port, struct vmm_error *error)
 {
-	AUTO_CLOSE int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	bool is_tcp = port->protocol == IPPROTO_TCP;
+	AUTO_CLOSE int fd = socket(AF_INET, (is_tcp ? SOCK_STREAM : SOCK_DGRAM) | SOCK_CLOEXEC, 0);
 	struct sockaddr_in address = { .sin_family = AF_INET,
 				       .sin_port = htons(port->host),
 				       .sin_addr = port->address };
 
-	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) < 0 ||
+	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){ is_tcp }, sizeof(int)) < 0 ||
 	    bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0)
-		return error_field_errno(error, "publish", "cannot listen on %s:%u", inet_ntoa(port->address),
-					 port->host);
+		return error_field_errno(error, "publish", "cannot listen on %s:%u%s", inet_ntoa(port->address),
+					 port->host, is_tcp ? "" : "/udp");
 	return 0;
 }
 
@@ -140,22 +73,28 @@ static int spawn(pid_t *pid, const char *program, char **argv, int socket, int l
 	return 0;
 }
 
+/* Left to itself, passt copies from the interface of the default route, and does not start if there is none or that has
+ * no MAC address. We give it all that it would copy, so the interface that we name has no effect on where packets go.
+ * But Debian 12's passt serves IPv6 only if that interface has a link-local address. */
 static int spawn_passt(struct network *network, const char *program, int socket, struct vmm_error *error)
 {
 	/* clang-format off */
 	static char *const always[] = {
 		"passt", "--foreground", "--quiet", "--stderr", "--fd", "3", "--no-map-gw", "--no-dhcp", "--no-dhcpv6",
 		"--no-ra", "--address", GUEST, "--netmask", NETMASK, "--gateway", GATEWAY, "--dns-forward", DNS,
+		"--mac-addr", GATEWAY_MAC, "--interface",
 	};
 	/* clang-format on */
 	static char *const ipv6[] = { "--address", GUEST6, "--gateway", GATEWAY6, "--dns-forward", DNS6 };
 	const struct net_settings *options = &network->settings;
 	char ports[ARRAY_SIZE(options->ports)][sizeof("--tcp-ports=255.255.255.255/65535:65535")];
-	char *argv[ARRAY_SIZE(always) + ARRAY_SIZE(ipv6) + ARRAY_SIZE(ports) + 1] = { 0 };
+	char *argv[ARRAY_SIZE(always) + ARRAY_SIZE(ipv6) + ARRAY_SIZE(ports) + 2] = { 0 };
+	char interface[IF_NAMESIZE];
 	char **next = mempcpy(argv, always, sizeof(always));
 	AUTO_CLOSE int log = tail_open(&network->passt_log, error);
 
-	if (network->host_has_ipv6)
+	*next++ = if_indextoname(network->host.link_local_interface, interface) ? interface : "lo";
+	if (!IN6_IS_ADDR_UNSPECIFIED(&network->guest.address6))
 		next = mempcpy(next, ipv6, sizeof(ipv6));
 	else
 		*next++ = "--ipv4-only";
@@ -165,7 +104,8 @@ static int spawn_passt(struct network *network, const char *program, int socket,
 
 		if (result < 0)
 			return result;
-		snprintf(ports[i], sizeof(ports[i]), "--tcp-ports=%s/%u:%u", inet_ntoa(port->address), port->host,
+		snprintf(ports[i], sizeof(ports[i]), "--%s-ports=%s/%u:%u",
+			 port->protocol == IPPROTO_TCP ? "tcp" : "udp", inet_ntoa(port->address), port->host,
 			 port->guest);
 		*next++ = ports[i];
 	}
@@ -179,6 +119,20 @@ int network_blame_passt(struct network *network, const char *what, struct vmm_er
 	tail_read(&network->passt_log);
 	tail_lines(&network->passt_log, 1, line, sizeof(line));
 	return error_field(error, "net", EIO, "%s%s%s", what, *line ? ": " : "", line);
+}
+
+static bool send_probe(const struct network *network)
+{
+	struct packet probe = filter_probe(&network->guest);
+	struct {
+		uint32_t length;
+		uint8_t frame[PACKET_MAX_HEADERS];
+	} record = { 0 };
+	size_t length = packet_build(&probe, record.frame);
+
+	record.length = htonl((uint32_t)length);
+	memcpy(record.frame + offsetof(struct ethhdr, h_source), network->guest.mac, ETH_ALEN);
+	return send(network->device.fd, &record, sizeof(record.length) + length, MSG_NOSIGNAL) > 0;
 }
 
 /* An answer to ARP shows that passt is serving. The question also teaches it the guest's MAC, without which a published
@@ -202,14 +156,16 @@ static int await_passt(struct network *network, struct vmm_error *error)
 	memcpy(request.arp.arp_sha, network->guest.mac, ETH_ALEN);
 	memcpy(request.arp.arp_spa, &network->guest.address, sizeof(request.arp.arp_spa));
 	memcpy(request.arp.arp_tpa, &network->guest.gateway, sizeof(request.arp.arp_tpa));
-	if (send(answer.fd, &request, sizeof(request), MSG_NOSIGNAL) > 0 && poll(&answer, 1, PASST_START_MS) > 0 &&
-	    answer.revents == POLLIN)
+	if (send_probe(network) && send(answer.fd, &request, sizeof(request), MSG_NOSIGNAL) > 0 &&
+	    poll(&answer, 1, PASST_START_MS) > 0 && answer.revents == POLLIN)
 		return 0;
 	return network_blame_passt(network, "passt did not start", error);
 }
 
 static void choose_addresses(struct network *network)
 {
+	bool resolves_by_ipv4 = !IN6_IS_ADDR_UNSPECIFIED(&network->host.resolvers[0]);
+	bool resolves_by_ipv6 = !IN6_IS_ADDR_UNSPECIFIED(&network->host.resolvers[1]);
 	struct agent_network *guest = &network->guest;
 
 	guest->mtu = PASST_MTU;
@@ -217,22 +173,26 @@ static void choose_addresses(struct network *network)
 	inet_pton(AF_INET, NETMASK, &guest->netmask);
 	inet_pton(AF_INET, GATEWAY, &guest->gateway);
 	inet_pton(AF_INET, DNS, &guest->dns);
-	if (!network->host_has_ipv6)
+	if (!network->host.has_ipv6 && (resolves_by_ipv4 || !resolves_by_ipv6))
 		return;
 	inet_pton(AF_INET6, GUEST6, &guest->address6);
 	inet_pton(AF_INET6, GATEWAY6, &guest->gateway6);
-	inet_pton(AF_INET6, DNS6, &guest->dns6);
+	if (resolves_by_ipv6)
+		inet_pton(AF_INET6, DNS6, &guest->dns6);
 }
 
 static int open_user(struct network *network, const char *program, struct vmm_error *error)
 {
-	int result = learn_host_addresses(network, error) ?: spawn_passt(network, program, network->dead_end, error);
+	int result = host_open(&network->host, error);
 
-	fd_close(&network->dead_end);
+	if (result < 0)
+		return result;
 	choose_addresses(network);
-	network->device.filter = filter_allows;
-	network->device.receive_filter = filter_admits;
+	filter_init(&network->filter, &network->settings, &network->host, &network->guest);
+	network->device.inspect = filter_inspect;
 	network->device.filter_context = &network->filter;
+	result = spawn_passt(network, program, network->dead_end, error);
+	fd_close(&network->dead_end);
 	return result ?: await_passt(network, error);
 }
 
@@ -257,9 +217,7 @@ static bool allow_nothing(UNUSED void *context, UNUSED const uint8_t *frame, UNU
 void network_init(struct network *network)
 {
 	network->device = (struct vmm_net){ .size = sizeof(network->device), .iface_id = "eth0", .fd = -1 };
-	network->routes = network->dead_end = network->passt_log.fd = -1;
-	network->filter.settings = &network->settings;
-	network->filter.guest = &network->guest;
+	network->host.routes = network->dead_end = network->passt_log.fd = -1;
 }
 
 int network_open(struct network *network, const struct vmm_sandbox_options *options, struct vmm_error *error)
@@ -281,11 +239,11 @@ int network_open(struct network *network, const struct vmm_sandbox_options *opti
 		return error_errno(error, "cannot make the network's socket");
 	network->device.backend = VMM_NET_STREAM;
 	network->device.fd = ends[0];
-	network->device.filter = allow_nothing;
 	network->dead_end = ends[1];
-	if (options->net == VMM_SANDBOX_NET_NONE)
-		return 0;
-	return open_user(network, options->passt ? options->passt : PASST_DEFAULT, error);
+	if (options->net == VMM_SANDBOX_NET_USER)
+		return open_user(network, options->passt ? options->passt : PASST_DEFAULT, error);
+	network->device.filter = allow_nothing;
+	return 0;
 }
 
 void network_close(struct network *network)
@@ -294,7 +252,7 @@ void network_close(struct network *network)
 
 	fd_close(&network->device.fd);
 	fd_close(&network->dead_end);
-	fd_close(&network->routes);
+	fd_close(&network->host.routes);
 	/* Its log hangs up as it exits. */
 	if (network->passt)
 		waitpid(network->passt, NULL, log.fd < 0 || poll(&log, 1, PASST_END_MS) > 0 ? 0 : WNOHANG);

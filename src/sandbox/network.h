@@ -1,18 +1,17 @@
 /* The guest's one interface, and what is behind it: nothing, a tap, or passt with the filter. */
 #pragma once
 
-#include "sandbox/filter.h"
+#include "sandbox/net/filter.h"
 #include "sandbox/tail.h"
 
 struct network {
 	struct vmm_net device;
-	struct net_settings settings;
 	struct agent_network guest;
-	int routes;   /* a netlink socket that tells of the host's addresses, or -1 */
-	int dead_end; /* the far end of an interface that leads nowhere, or -1 */
-	bool host_has_ipv6;
+	int dead_end;          /* the far end of an interface that leads nowhere, or -1 */
 	pid_t passt;           /* or 0 */
 	struct tail passt_log; /* it ends when passt does */
+	struct host_network host;
+	struct net_settings settings;
 	struct filter filter;
 };
 
@@ -24,9 +23,6 @@ int network_open(struct network *network, const struct vmm_sandbox_options *opti
 
 /* Call it after the VM has been destroyed. */
 void network_close(struct network *network);
-
-/* Call it when routes is readable. */
-int network_follow_routes(struct network *network, struct vmm_error *error);
 
 /* Sets an error that says what happened and quotes passt's last line. */
 int network_blame_passt(struct network *network, const char *what, struct vmm_error *error);

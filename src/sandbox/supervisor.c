@@ -49,7 +49,7 @@ static void supervise(struct thread *thread)
 	struct network *network = &sandbox->network;
 	struct pollfd fds[WATCH_COUNT] = {
 		[DOORBELL] = { sandbox->doorbell, POLLIN, 0 },       [CONSOLE] = { sandbox->console.fd, POLLIN, 0 },
-		[PASST] = { network->passt_log.fd, POLLIN, 0 },      [ROUTES] = { network->routes, POLLIN, 0 },
+		[PASST] = { network->passt_log.fd, POLLIN, 0 },      [ROUTES] = { network->host.routes, POLLIN, 0 },
 		[VM_END] = { vmm_event_fd(sandbox->vm), POLLIN, 0 },
 	};
 	struct vmm_error error;
@@ -64,7 +64,7 @@ static void supervise(struct thread *thread)
 			read_console(sandbox);
 		if (fds[PASST].revents && !tail_read(&network->passt_log))
 			failure_raise(sandbox, network_blame_passt(network, "passt has ended", &error), &error, false);
-		if (fds[ROUTES].revents && (result = network_follow_routes(network, &error)) < 0)
+		if (fds[ROUTES].revents && (result = host_follow_routes(&network->host, &error)) < 0)
 			failure_raise(sandbox, result, &error, false);
 		if (fds[VM_END].revents) {
 			report_end(sandbox);

@@ -87,7 +87,7 @@ static int net_check(struct vmm *vm, struct vm_device *device, const struct vm_d
 				   ETH_MAX_MTU, config->mtu);
 	if ((uint32_t)config->backend > VMM_NET_STREAM)
 		return error_field(error, "backend", EINVAL, "%u is not a network backend", config->backend);
-	if ((config->filter || config->receive_filter) && config->backend != VMM_NET_STREAM)
+	if ((config->filter || config->inspect) && config->backend != VMM_NET_STREAM)
 		return error_field(error, "filter", EINVAL, "only a stream backend can filter frames");
 	result = config->guest_mac ? check_mac(vm, config, error) : 0;
 	if (result < 0 || config->backend != VMM_NET_TAP)
@@ -215,6 +215,7 @@ static int net_restore(struct vmm *vm, const struct saved_device *saved, struct 
 		config->host_dev_name = override.host_dev_name;
 		config->fd = override.fd;
 		config->filter = override.filter;
+		config->inspect = override.inspect;
 		config->filter_context = override.filter_context;
 	}
 	return vm_device_add(vm, &net_kind, config, NULL, error);

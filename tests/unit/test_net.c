@@ -399,6 +399,43 @@ static void the_filter_judges_the_copy_that_is_sent(UNUSED void **state)
 	assert_int_equal(rig->net->counters.tx_filtered_frames, 1);
 }
 
+/* Drops odd lengths both ways, answers those from the guest, and turns a frame of pattern into one of pattern + 1. */
+static bool inspect_and_answer(UNUSED void *context, struct vmm_frame *frame)
+{
+	memcpy(frame->bytes, pattern + 1, frame->length);
+	if (frame->from_guest) {
+		memcpy(frame->reply, pattern + 2, frame->length);
+		frame->reply_length = frame->length;
+	}
+	return frame->length % 2 == 0;
+}
+
+static void an_inspector_changes_drops_and_answers(UNUSED void **state)
+{
+	start((struct vmm_net){ .backend = VMM_NET_STREAM, .inspect = inspect_and_answer }, 0);
+	rig_add_buffers(rig, 3, BUFFER_BYTES);
+	assert_true(rig_transmit(rig, pattern, 1000));
+	host_gets(1, 1000);
+	assert_true(rig_transmit(rig, pattern, 1001));
+	host_gets_nothing();
+	guest_gets(2, 1001);
+	host_sends(0, 501);
+	host_sends(0, 500);
+	guest_gets(1, 500);
+}
+
+static void replies_that_the_guest_leaves_waiting_are_bounded(UNUSED void **state)
+{
+	start((struct vmm_net){ .backend = VMM_NET_STREAM, .inspect = inspect_and_answer }, 0);
+	for (int i = 0; i < 100; i++)
+		assert_true(rig_transmit(rig, pattern, 1019));
+	host_sends(0, 500);
+	rig_add_buffers(rig, 1, BUFFER_BYTES);
+	for (int i = 0; i < 64; i++)
+		guest_gets(2, 1019);
+	guest_gets(1, 500);
+}
+
 static void descriptors_of_the_wrong_kind_are_refused(UNUSED void **state)
 {
 	struct vmm_error error;
@@ -438,6 +475,8 @@ int main(void)
 		TEST(a_paused_device_leaves_memory_alone_and_goes_on_after_a_restore),
 		TEST(a_stream_may_arrive_byte_by_byte),
 		TEST(the_filter_judges_the_copy_that_is_sent),
+		TEST(an_inspector_changes_drops_and_answers),
+		TEST(replies_that_the_guest_leaves_waiting_are_bounded),
 		TEST(descriptors_of_the_wrong_kind_are_refused),
 	};
 

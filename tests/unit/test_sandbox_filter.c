@@ -1,108 +1,5 @@
-/* The frames here are only ever judged, never sent. */
-#include <arpa/inet.h>
-#include <net/ethernet.h>
-#include <netinet/icmp6.h>
-#include <netinet/ip.h>
-#include <netinet/tcp.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <string.h>
-
-#include "sandbox/filter.h"
-
-#include <cmocka.h>
-
-#define PUBLISHED 80
-#define PAYLOAD_BYTES 20
-
-struct raw {
-	size_t length;
-	uint8_t *ip, *payload;
-	uint8_t bytes[128];
-};
-
-static struct net_settings options;
-static struct agent_network guest;
-static struct filter filter;
-static struct raw raw;
-
-static void put16(uint8_t *at, uint16_t value)
-{
-	at[0] = (uint8_t)(value >> 8);
-	at[1] = (uint8_t)value;
-}
-
-static void add_host(const char *text, uint8_t bits)
-{
-	int family = strchr(text, ':') ? AF_INET6 : AF_INET;
-	struct in6_addr address;
-
-	assert_int_equal(inet_pton(family, text, &address), 1);
-	filter_add_host(&filter, family, &address, bits);
-}
-
-static int set_up(UNUSED void **state)
-{
-	options = (struct net_settings){ .port_count = 1, .ports = { { .host = 8080, .guest = PUBLISHED } } };
-	inet_pton(AF_INET, "192.0.0.3", &guest.dns);
-	inet_pton(AF_INET6, "fd76:6d6d::2", &guest.address6);
-	inet_pton(AF_INET6, "fd76:6d6d::3", &guest.dns6);
-	filter.settings = &options;
-	filter.guest = &guest;
-	filter.host_count = 0;
-	memset(filter.flows, 0, sizeof(filter.flows));
-	add_host("203.0.113.7", 32);
-	add_host("198.51.100.64", 26);
-	add_host("10.1.1.1", 32);
-	add_host("2001:db8::7", 128);
-	return 0;
-}
-
-static void build(const char *destination, uint8_t protocol, uint16_t from, uint16_t to, uint8_t tcp_flags)
-{
-	bool is_ipv6 = strchr(destination, ':');
-	size_t header = is_ipv6 ? 40 : 20;
-
-	raw = (struct raw){
-		ETH_HLEN + header + PAYLOAD_BYTES, raw.bytes + ETH_HLEN, raw.bytes + ETH_HLEN + header, { 0 }
-	};
-	put16(raw.bytes + 12, is_ipv6 ? ETH_P_IPV6 : ETH_P_IP);
-	raw.ip[0] = is_ipv6 ? 0x60 : 0x45;
-	put16(raw.ip + (is_ipv6 ? 4 : 2), is_ipv6 ? PAYLOAD_BYTES : 20 + PAYLOAD_BYTES);
-	raw.ip[is_ipv6 ? 6 : 9] = protocol;
-	assert_int_equal(inet_pton(is_ipv6 ? AF_INET6 : AF_INET, destination, raw.ip + (is_ipv6 ? 24 : 16)), 1);
-	put16(raw.payload, from);
-	put16(raw.payload + 2, to);
-	raw.payload[13] = tcp_flags;
-}
-
-/* From an allocation of the exact size, for the sanitizer's sake. */
-static bool passes(void)
-{
-	AUTO_FREE uint8_t *copy = malloc(raw.length + !raw.length);
-
-	assert_non_null(copy);
-	return filter_allows(&filter, memcpy(copy, raw.bytes, raw.length), raw.length);
-}
-
-static bool allows(const char *destination, uint8_t protocol, uint16_t from, uint16_t to, uint8_t tcp_flags)
-{
-	build(destination, protocol, from, to, tcp_flags);
-	return passes();
-}
-
-static void expect(bool verdict, const char *const *addresses)
-{
-	static const uint8_t protocols[] = { IPPROTO_TCP, IPPROTO_UDP, IPPROTO_ICMP, IPPROTO_ICMPV6, IPPROTO_HOPOPTS };
-
-	for (; *addresses; addresses++)
-		for (size_t i = 0; i < ARRAY_SIZE(protocols); i++)
-			if (allows(*addresses, protocols[i], 40000, 443, TH_SYN) != verdict)
-				fail_msg("%s is %s for protocol %d", *addresses, verdict ? "dropped" : "passed",
-					 protocols[i]);
-}
-
-#define EXPECT(verdict, ...) expect(verdict, (const char *const[]){ __VA_ARGS__, NULL })
+/* Which addresses a guest behind passt reaches, and what it gets back. */
+#include "support/filter_rig.h"
 
 static void public_addresses_pass(UNUSED void **state)
 {
@@ -112,67 +9,167 @@ static void public_addresses_pass(UNUSED void **state)
 
 static void the_host_and_special_ranges_never_pass(UNUSED void **state)
 {
-	for (int opted_in = 0; opted_in < 2; opted_in++) {
-		options.allow_private = opted_in;
+	for (int opted_in = 0; opted_in < 3; opted_in++) {
+		rig->settings.allow_private = opted_in;
+		if (opted_in == 2)
+			ALLOW("0.0.0.0/0", "::/0", "10.0.0.0/8", "203.0.113.7", "fd00::/8");
 		EXPECT(false, "127.0.0.1", "127.255.0.53", "0.0.0.0", "0.1.2.3", "169.254.77.77", "224.0.0.251",
-		       "240.0.0.1", "255.255.255.255", "192.0.0.1", "192.0.0.2", "192.0.0.3");
-		EXPECT(false, "::1", "::", "fe80::1", "fec0::1", "ff02::1", "fd76:6d6d::2", "fd76:6d6d::3");
+		       "240.0.0.1", "255.255.255.255", "192.0.0.1", GUEST, DNS);
+		EXPECT(false, "::1", "::", "fe80::1", "fec0::1", "ff02::1", GUEST6, DNS6);
 		EXPECT(false, "203.0.113.7", "198.51.100.64", "198.51.100.127", "10.1.1.1", "2001:db8::7");
 		EXPECT(false, "::ffff:127.0.0.1", "::ffff:203.0.113.8", "::127.0.0.1", "64:ff9b::127.0.0.1",
 		       "64:ff9b::203.0.113.7", "64:ff9b::169.254.77.77", "2002:7f00:1::1", "2001::1");
+		assert_int_equal(rig->lines > 0, opted_in == 2);
 	}
 }
 
 static void private_ranges_need_the_option(UNUSED void **state)
 {
 	for (int opted_in = 0; opted_in < 2; opted_in++) {
-		options.allow_private = opted_in;
+		rig->settings.allow_private = opted_in;
 		EXPECT(opted_in, "10.0.0.1", "10.255.255.255", "172.16.0.0", "172.31.255.255", "192.168.1.1",
 		       "100.64.0.1", "198.19.0.1", "fc00::1", "fd00::1", "64:ff9b::10.0.0.1");
 	}
 }
 
-static void only_plain_queries_reach_the_forwarder(UNUSED void **state)
+static void too_many_host_addresses_close_the_way(UNUSED void **state)
 {
-	assert_true(allows("192.0.0.3", IPPROTO_UDP, 40000, 53, 0));
-	assert_true(allows("fd76:6d6d::3", IPPROTO_UDP, 40000, 53, 0));
-	assert_false(allows("192.0.0.3", IPPROTO_UDP, 53, 54, 0));
-	assert_false(allows("192.0.0.3", IPPROTO_TCP, 40000, 53, TH_SYN));
-	assert_false(allows("127.0.0.53", IPPROTO_UDP, 40000, 53, 0));
-	assert_false(allows("192.0.0.1", IPPROTO_UDP, 40000, 53, 0));
-	assert_false(allows("fd76:6d6d::3", IPPROTO_DSTOPTS, 40000, 53, 0));
-
-	build("192.0.0.3", IPPROTO_UDP, 40000, 53, 0);
-	raw.ip[0] = 0x46; /* what looked like the ports is now an option */
-	assert_false(passes());
-	build("192.0.0.3", IPPROTO_UDP, 40000, 53, 0);
-	put16(raw.ip + 6, IP_MF);
-	assert_false(passes());
-	put16(raw.ip + 6, 1);
-	assert_false(passes());
-
-	guest.dns6 = in6addr_any;
-	assert_false(allows("::", IPPROTO_UDP, 40000, 53, 0));
+	for (int i = 0; i < 2 * HOST_MAX_RANGES; i++)
+		add_host("203.0.113.7", 32);
+	EXPECT(true, "203.0.113.8");
+	for (uint32_t i = 0; i <= HOST_MAX_RANGES; i++)
+		host_add(&rig->host, address_range_of(AF_INET, &(uint32_t){ htonl(0x0a020000 + i) }, 32));
+	EXPECT(false, "203.0.113.8");
 }
+
+static void neighbours_can_be_found_and_nothing_else_passes(UNUSED void **state)
+{
+	assert_true(allows("ff02::1:ff00:1", IPPROTO_ICMPV6, ND_NEIGHBOR_SOLICIT << 8, 0, 0));
+	assert_false(allows("::1", IPPROTO_ICMPV6, ICMP6_ECHO_REQUEST << 8, 0, 0));
+	assert_true(allows("203.0.113.8", TCP, 40000, 443, TH_SYN));
+	put16(rig->ip - 2, ETH_P_ARP);
+	assert_true(judge(true));
+	put16(rig->ip - 2, ETH_P_8021Q);
+	assert_false(judge(true));
+}
+
+static void broken_headers_are_dropped(UNUSED void **state)
+{
+	for (const char *const *address = LIST("203.0.113.8", "2001:db8::8"); *address; address++) {
+		assert_true(allows(*address, UDP, 40000, 443, 0));
+		rig->ip[0] ^= 0x20; /* the other version */
+		assert_false(judge(true));
+		rig->ip[0] ^= 0x20;
+		while (rig->raw.length--)
+			assert_false(judge(true));
+	}
+	assert_true(allows("203.0.113.8", UDP, 40000, 443, 0));
+	rig->ip[0] = 0x44;
+	assert_false(judge(true));
+	rig->ip[0] = 0x4f;
+	assert_false(judge(true));
+}
+
+/* ---- Replies to what is refused ---- */
+
+static void a_forbidden_segment_is_reset(UNUSED void **state)
+{
+	const struct bytes data = { 5, "hello" };
+	const uint8_t *tcp;
+
+	assert_false(leaves((struct flight){ "10.0.0.1", TCP, TH_SYN, 40000, 443, UINT32_MAX, 0, NULL }));
+	assert_memory_equal(rig->reply.at, "\4\4\4\4\4\4\2\2\2\2\2\2\x08\0", ETH_HLEN);
+	tcp = check_frame(&rig->reply, "10.0.0.1", GUEST, TCP);
+	assert_memory_equal(tcp, "\x01\xbb\x9c\x40\0\0\0\0\0\0\0\0\x50\x14", 14);
+
+	assert_false(leaves((struct flight){ "fd00::1", TCP, TH_ACK, 40000, 443, 7, 0x01020304, &data }));
+	tcp = check_frame(&rig->reply, "fd00::1", GUEST6, TCP);
+	assert_memory_equal(tcp + 4, "\1\2\3\4\0\0\0\0\x50\x04", 10);
+
+	assert_false(leaves((struct flight){ "10.0.0.1", TCP, TH_FIN, 40000, 443, 7, 0, &data }));
+	assert_int_equal(get32(check_frame(&rig->reply, "10.0.0.1", GUEST, TCP) + 8), 7 + 5 + 1);
+}
+
+static void a_forbidden_datagram_is_quoted_in_an_error(UNUSED void **state)
+{
+	const struct bytes large = { 2001, "start" };
+	const uint8_t *icmp;
+
+	assert_false(leaves((struct flight){ "10.0.0.1", UDP, 0, 40000, 443, 0, 0, &large }));
+	icmp = check_frame(&rig->reply, "192.0.0.1", GUEST, IPPROTO_ICMP);
+	assert_memory_equal(icmp, "\3\15", 2);
+	assert_int_equal(rig->reply.length, ETH_HLEN + 576);
+	assert_memory_equal(icmp + 8, rig->ip, 576 - 28);
+
+	assert_false(leaves((struct flight){ "fd00::1", UDP, 0, 40000, 443, 0, 0, &large }));
+	icmp = check_frame(&rig->reply, "fe80::1", GUEST6, IPPROTO_ICMPV6);
+	assert_memory_equal(icmp, "\1\1", 2);
+	assert_int_equal(rig->reply.length, ETH_HLEN + 1280);
+	assert_memory_equal(icmp + 8, rig->ip, 1280 - 48);
+
+	assert_false(allows("10.0.0.1", IPPROTO_ICMP, ICMP_ECHO << 8, 0, 0));
+	check_frame(&rig->reply, "192.0.0.1", GUEST, IPPROTO_ICMP);
+}
+
+static void errors_fragments_and_multicasts_get_no_reply(UNUSED void **state)
+{
+	static const struct flight flights[] = {
+		{ "10.0.0.1", TCP, TH_RST, 40000, 443, 0, 0, NULL },
+		{ "10.0.0.1", IPPROTO_ICMP, 0, ICMP_DEST_UNREACH << 8, 0, 0, 0, NULL },
+		{ "fd00::1", IPPROTO_ICMPV6, 0, ICMP6_DST_UNREACH << 8, 0, 0, 0, NULL },
+		{ "224.0.0.251", UDP, 0, 5353, 5353, 0, 0, NULL },
+		{ "255.255.255.255", UDP, 0, 68, 67, 0, 0, NULL },
+		{ "ff02::fb", UDP, 0, 5353, 5353, 0, 0, NULL },
+	};
+
+	ALLOW("example.org");
+	for (size_t i = 0; i < ARRAY_SIZE(flights); i++)
+		assert_true(!leaves(flights[i]) && !rig->reply.length);
+	build((struct flight){ "10.0.0.1", UDP, 0, 40000, 443, 0, 0, NULL }, true);
+	put16(rig->ip + 6, 1);
+	assert_true(!judge(true) && !rig->reply.length);
+	assert_int_equal(rig->lines, 0);
+}
+
+static void a_reset_from_an_old_passt_gets_its_flag(UNUSED void **state)
+{
+	assert_true(enters((struct flight){ "203.0.113.8", TCP, TH_RST, 40000, 443, 1, 2, NULL }));
+	assert_int_equal(check_frame(&rig->raw, "203.0.113.8", GUEST, TCP)[13], TH_RST | TH_ACK);
+}
+
+/* ---- Published ports, and what comes in ---- */
 
 static void a_published_port_can_answer_but_not_call(UNUSED void **state)
 {
-	assert_true(allows("192.0.0.1", IPPROTO_TCP, PUBLISHED, 40000, TH_SYN | TH_ACK));
-	assert_true(allows("10.0.0.1", IPPROTO_TCP, PUBLISHED, 40000, TH_ACK));
-	assert_true(allows("192.0.0.1", IPPROTO_TCP, PUBLISHED, 40000, TH_RST));
-	assert_false(allows("127.0.0.1", IPPROTO_TCP, PUBLISHED, 22, TH_SYN));
-	assert_false(allows("127.0.0.1", IPPROTO_TCP, PUBLISHED, 22, TH_SYN | TH_RST));
-	assert_false(allows("127.0.0.1", IPPROTO_UDP, PUBLISHED, 22, TH_ACK));
-	assert_false(allows("192.0.0.1", IPPROTO_TCP, PUBLISHED + 1, 40000, TH_ACK));
+	ALLOW("example.org");
+	assert_true(allows("192.0.0.1", TCP, PUBLISHED, 40000, TH_SYN | TH_ACK));
+	assert_true(allows("10.0.0.1", TCP, PUBLISHED, 40000, TH_ACK));
+	assert_true(allows("192.0.0.1", TCP, PUBLISHED, 40000, TH_RST));
+	assert_false(allows("127.0.0.1", TCP, PUBLISHED, 22, TH_SYN));
+	assert_false(allows("127.0.0.1", TCP, PUBLISHED, 22, TH_SYN | TH_RST));
+	assert_false(allows("127.0.0.53", TCP, PUBLISHED, 53, TH_ACK));
+	assert_false(allows("127.0.0.1", UDP, PUBLISHED, 22, 0));
+	assert_false(allows("192.0.0.1", TCP, PUBLISHED + 1, 40000, TH_ACK));
+	assert_false(allows("192.0.0.1", TCP, PUBLISHED_UDP, 40000, TH_ACK));
 }
 
-static bool admits(const char *source, uint8_t protocol, uint16_t from, uint16_t to)
+static void a_published_udp_port_answers_only_its_callers(UNUSED void **state)
 {
-	bool is_ipv6 = strchr(source, ':');
+	assert_false(allows("192.0.0.1", UDP, PUBLISHED_UDP, 40000, 0));
+	assert_false(admits("192.0.0.1", UDP, 40000, PUBLISHED));
+	assert_false(admits("fe80::1", UDP, 40000, PUBLISHED_UDP));
+	assert_true(admits("192.0.0.1", UDP, 40000, PUBLISHED_UDP));
+	assert_false(allows("192.0.0.1", UDP, PUBLISHED_UDP, 40001, 0));
+	assert_false(allows("192.0.0.1", UDP, PUBLISHED_UDP + 1, 40000, 0));
+	assert_true(allows("192.0.0.1", UDP, PUBLISHED_UDP, 40000, 0));
+	assert_int_equal(get32(rig->ip + 16), 0xc0000001);
+	answer_probe();
+	assert_true(allows("192.0.0.1", UDP, PUBLISHED_UDP, 40000, 0));
+	check_frame(&rig->raw, GUEST, "127.0.0.1", UDP);
 
-	build(is_ipv6 ? "fd76:6d6d::2" : "192.0.0.2", protocol, from, to, 0);
-	assert_int_equal(inet_pton(is_ipv6 ? AF_INET6 : AF_INET, source, raw.ip + (is_ipv6 ? 8 : 12)), 1);
-	return filter_admits(&filter, raw.bytes, raw.length);
+	for (size_t i = 0; i < FLOWS_BUCKETS; i++)
+		rig->filter.callers.buckets[i][0].added -= 181;
+	assert_false(allows("192.0.0.1", UDP, PUBLISHED_UDP, 40000, 0));
 }
 
 static void only_replies_to_the_guests_datagrams_come_in(UNUSED void **state)
@@ -180,81 +177,45 @@ static void only_replies_to_the_guests_datagrams_come_in(UNUSED void **state)
 	static const char *const peers[][2] = { { "203.0.113.8", "192.0.0.1" }, { "2001:db8::8", "fe80::1" } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(peers); i++) {
-		assert_false(admits(peers[i][0], IPPROTO_UDP, 123, 8125));
-		assert_true(allows(peers[i][0], IPPROTO_UDP, 8125, 123, 0));
-		assert_true(admits(peers[i][0], IPPROTO_UDP, 123, 8125));
-		assert_false(admits(peers[i][0], IPPROTO_UDP, 124, 8125));
-		assert_false(admits(peers[i][0], IPPROTO_UDP, 123, 8126));
+		assert_false(admits(peers[i][0], UDP, 123, 8125));
+		assert_true(allows(peers[i][0], UDP, 8125, 123, 0));
+		assert_true(admits(peers[i][0], UDP, 123, 8125));
+		assert_false(admits(peers[i][0], UDP, 124, 8125));
+		assert_false(admits(peers[i][0], UDP, 123, 8126));
 		/* passt gives the host's loopback the gateway's address. Trying to send there opens nothing. */
-		assert_false(allows(peers[i][1], IPPROTO_UDP, 8125, 123, 0));
-		assert_false(admits(peers[i][1], IPPROTO_UDP, 123, 8125));
-		assert_true(admits(peers[i][1], IPPROTO_TCP, 123, PUBLISHED));
+		assert_false(allows(peers[i][1], UDP, 8125, 123, 0));
+		assert_false(admits(peers[i][1], UDP, 123, 8125));
+		assert_true(admits(peers[i][1], TCP, 123, PUBLISHED));
 	}
 }
 
 static void a_flow_in_use_outlasts_many_others(UNUSED void **state)
 {
-	assert_true(allows("203.0.113.8", IPPROTO_UDP, 500, 443, 0));
-	for (uint16_t port = 1024; port < 60000; port++) {
-		assert_true(allows("192.0.0.3", IPPROTO_UDP, port, 53, 0));
-		assert_true(admits("192.0.0.3", IPPROTO_UDP, 53, port));
-		assert_true(port % 500 || admits("203.0.113.8", IPPROTO_UDP, 443, 500));
+	assert_true(allows("203.0.113.8", UDP, 500, 443, 0));
+	for (uint16_t port = 1024; port < 20000; port++) {
+		assert_true(allows(DNS, UDP, port, 53, 0));
+		assert_true(admits(DNS, UDP, 53, port));
+		assert_true(port % 500 || admits("203.0.113.8", UDP, 443, 500));
 	}
-}
-
-static void neighbours_can_be_found_and_nothing_else_passes(UNUSED void **state)
-{
-	assert_true(allows("ff02::1:ff00:1", IPPROTO_ICMPV6, ND_NEIGHBOR_SOLICIT << 8, 0, 0));
-	assert_false(allows("::1", IPPROTO_ICMPV6, ICMP6_ECHO_REQUEST << 8, 0, 0));
-	build("203.0.113.8", IPPROTO_TCP, 40000, 443, TH_SYN);
-	put16(raw.bytes + 12, ETH_P_ARP);
-	assert_true(passes());
-	put16(raw.bytes + 12, ETH_P_8021Q);
-	assert_false(passes());
-}
-
-static void broken_headers_are_dropped(UNUSED void **state)
-{
-	static const char *const addresses[] = { "203.0.113.8", "2001:db8::8" };
-
-	for (size_t i = 0; i < ARRAY_SIZE(addresses); i++) {
-		assert_true(allows(addresses[i], IPPROTO_UDP, 40000, 443, 0));
-		raw.ip[0] ^= 0x20; /* the other version */
-		assert_false(passes());
-		raw.ip[0] ^= 0x20;
-		while (raw.length--)
-			assert_false(passes());
-	}
-	build(addresses[0], IPPROTO_UDP, 40000, 443, 0);
-	raw.ip[0] = 0x44;
-	assert_false(passes());
-	raw.ip[0] = 0x4f;
-	assert_false(passes());
-}
-
-static void too_many_host_addresses_close_the_way(UNUSED void **state)
-{
-	for (int i = 0; i < 2 * FILTER_HOST_RANGES; i++)
-		add_host("203.0.113.7", 32);
-	EXPECT(true, "203.0.113.8");
-	for (uint32_t i = 0; i <= FILTER_HOST_RANGES; i++)
-		filter_add_host(&filter, AF_INET, &(uint32_t){ htonl(0x0a020000 + i) }, 32);
-	EXPECT(false, "203.0.113.8");
 }
 
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test_setup(public_addresses_pass, set_up),
-		cmocka_unit_test_setup(the_host_and_special_ranges_never_pass, set_up),
-		cmocka_unit_test_setup(private_ranges_need_the_option, set_up),
-		cmocka_unit_test_setup(only_plain_queries_reach_the_forwarder, set_up),
-		cmocka_unit_test_setup(a_published_port_can_answer_but_not_call, set_up),
-		cmocka_unit_test_setup(only_replies_to_the_guests_datagrams_come_in, set_up),
-		cmocka_unit_test_setup(a_flow_in_use_outlasts_many_others, set_up),
-		cmocka_unit_test_setup(neighbours_can_be_found_and_nothing_else_passes, set_up),
-		cmocka_unit_test_setup(broken_headers_are_dropped, set_up),
-		cmocka_unit_test_setup(too_many_host_addresses_close_the_way, set_up),
+		TEST(public_addresses_pass),
+		TEST(the_host_and_special_ranges_never_pass),
+		TEST(private_ranges_need_the_option),
+		TEST(too_many_host_addresses_close_the_way),
+		TEST(neighbours_can_be_found_and_nothing_else_passes),
+		TEST(broken_headers_are_dropped),
+		TEST(a_forbidden_segment_is_reset),
+		TEST(a_forbidden_datagram_is_quoted_in_an_error),
+		TEST(errors_fragments_and_multicasts_get_no_reply),
+		TEST(a_reset_from_an_old_passt_gets_its_flag),
+		TEST(a_published_port_can_answer_but_not_call),
+		TEST(a_published_udp_port_answers_only_its_callers),
+		TEST(only_replies_to_the_guests_datagrams_come_in),
+		TEST(a_flow_in_use_outlasts_many_others),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -49,24 +49,32 @@ int listener_open(struct listener *listener, const char *name, struct vmm_error 
 	return result;
 }
 
+static int open_pipe(int *output, int *end, struct vmm_error *error)
+{
+	int pair[2];
+
+	if (pipe2(pair, O_CLOEXEC | O_NONBLOCK) < 0)
+		return error_errno(error, "cannot make a pipe");
+	*output = pair[0];
+	*end = pair[1];
+	return 0;
+}
+
 int listener_open_outputs(struct listener *listener, int *ends, struct vmm_error *error)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++) {
-		int pair[2];
+	return open_pipe(&listener->outputs[0], &ends[0], error) ?: open_pipe(&listener->outputs[1], &ends[1], error);
+}
 
-		if (pipe2(pair, O_CLOEXEC | O_NONBLOCK) < 0)
-			return error_errno(error, "cannot make a pipe");
-		listener->outputs[i] = pair[0];
-		ends[i] = pair[1];
-	}
-	return 0;
+int listener_open_notices(struct listener *listener, struct vmm_error *error)
+{
+	return open_pipe(&listener->outputs[2], &listener->notices, error);
 }
 
 void listener_prepare(const struct listener *listener, struct pollfd *fds)
 {
-	fds[0] = (struct pollfd){ listener->outputs[0], POLLIN, 0 };
-	fds[1] = (struct pollfd){ listener->outputs[1], POLLIN, 0 };
-	fds[2] = (struct pollfd){ listener->sandbox ? listener->fd : -1, POLLIN, 0 };
+	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++)
+		fds[i] = (struct pollfd){ listener->outputs[i], POLLIN, 0 };
+	fds[ARRAY_SIZE(listener->outputs)] = (struct pollfd){ listener->sandbox ? listener->fd : -1, POLLIN, 0 };
 }
 
 static void keep_output(struct listener *listener, size_t index)
@@ -75,7 +83,7 @@ static void keep_output(struct listener *listener, size_t index)
 	ssize_t count = read(listener->outputs[index], bytes, sizeof(bytes));
 
 	if (count > 0)
-		record_append(&listener->record, (uint8_t)(STDOUT_FILENO + index), bytes, (size_t)count);
+		record_append(&listener->record, index ? STDERR_FILENO : STDOUT_FILENO, bytes, (size_t)count);
 	else if (!count)
 		fd_close(&listener->outputs[index]);
 }
@@ -104,7 +112,7 @@ void listener_serve(struct listener *listener, const struct pollfd *fds)
 	for (size_t i = 0; i < ARRAY_SIZE(listener->outputs); i++)
 		if (fds[i].revents)
 			keep_output(listener, i);
-	if (fds[2].revents)
+	if (fds[ARRAY_SIZE(listener->outputs)].revents)
 		hand_over(listener);
 }
 

@@ -6,20 +6,21 @@
 #include "base/socket_file.h"
 #include "cli/run/names.h"
 
-#define LISTENER_POLL_COUNT 3
+#define LISTENER_POLL_COUNT 4
 
 struct listener {
 	struct name_paths paths;
 	struct socket_file socket, record_file;
 	struct record record;
 	int fd;
-	int outputs[2];              /* the command's stdout and stderr, or -1 */
+	int outputs[3];              /* the command's stdout and stderr, and our own notices; or -1 */
+	int notices;                 /* the other end of the last, or -1 */
 	struct vmm_sandbox *sandbox; /* set it once clients may come in */
 };
 
 #define LISTENER_NONE                                                                                                  \
 	{                                                                                                              \
-		.fd = -1, .record.fd = -1, .outputs = { -1, -1 }                                                       \
+		.fd = -1, .record.fd = -1, .outputs = { -1, -1, -1 }, .notices = -1                                    \
 	}
 
 /* Takes the name, and writes listener->record.header. -EEXIST if a VM has it. */
@@ -27,6 +28,9 @@ int listener_open(struct listener *listener, const char *name, struct vmm_error 
 
 /* Makes the pipes, and gives their other ends. */
 int listener_open_outputs(struct listener *listener, int *ends, struct vmm_error *error);
+
+/* Makes the pipe through which any thread can add a line to the stderr that is kept. */
+int listener_open_notices(struct listener *listener, struct vmm_error *error);
 
 void listener_prepare(const struct listener *listener, struct pollfd *fds);
 void listener_serve(struct listener *listener, const struct pollfd *fds);

@@ -28,6 +28,7 @@ enum key {
 	DISK_SIZE,
 	NAME,
 	NET,
+	ALLOW,
 	PUBLISH
 };
 
@@ -74,8 +75,9 @@ static const struct option_row rows[] = {
 	{ "name", "NAME", "the hostname, and the name by which `vmm exec` reaches the VM", .key = NAME, .use = MAKES_VM },
 	{ "detach", "", "keep the VM running, for `vmm exec`", IN(detach), .letter = 'd', .use = VERB_RUN },
 	{ "net", "MODE", "none, user or tap:NAME (none)", .key = NET, .use = MAKES_VM },
-	{ "publish", "[ADDR:]HOST:GUEST", "with user: forward a TCP port of 127.0.0.1 or ADDR",
+	{ "publish", "[ADDR:]HOST:GUEST", "with user: forward a port of 127.0.0.1 or ADDR; add /udp for UDP",
 		.letter = 'p', .key = PUBLISH, .use = MAKES_VM },
+	{ "allow", "DESTINATION", "with user: reach only these, each NAME[:PORT] or RANGE[:PORT]", .key = ALLOW, .use = MAKES_VM },
 	{ "allow-private", "", "with user: let the guest reach private networks",
 		IN(sandbox.allow_private), .use = MAKES_VM },
 	{ "ip", "ADDR/BITS", "with a tap: the guest's address", TEXT_IN(ip), .use = MAKES_VM },
@@ -154,6 +156,8 @@ static int take(void *target, const struct option_row *row, const char *text, st
 		return vmm_sandbox_check_name(text, error);
 	case NET:
 		return take_net(text, &options->sandbox, error);
+	case ALLOW:
+		return strings_add(&options->allow, error, "%s", text);
 	case PUBLISH:
 		return strings_add(&options->publish, error, "%s", text);
 	}
@@ -212,6 +216,8 @@ static int check_together(const struct run_options *options, const struct argume
 	if (sandbox->net != VMM_SANDBOX_NET_USER && (options->publish.count || sandbox->allow_private))
 		return error_set(error, EINVAL, "%s needs --net user",
 				 options->publish.count ? "--publish" : "--allow-private");
+	if (sandbox->net != VMM_SANDBOX_NET_USER && options->allow.count)
+		return error_set(error, EINVAL, "--allow needs --net user");
 	if (sandbox->net != VMM_SANDBOX_NET_TAP && (sandbox->ip || sandbox->gateway || sandbox->dns))
 		return error_set(error, EINVAL, "--ip, --gateway and --dns need --net tap:NAME");
 	if (options->detach && (options->tty || options->copy_out.count))
@@ -264,6 +270,7 @@ static void fill_in(struct run_options *options, enum run_verb verb)
 	}
 	options->sandbox.name = options->name;
 	options->sandbox.env = strings_list(&options->environment);
+	options->sandbox.allow = strings_list(&options->allow);
 	options->sandbox.publish = strings_list(&options->publish);
 	options->sandbox.shares = options->shares.list;
 	options->sandbox.disks = options->disks.list;

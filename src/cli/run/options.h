@@ -16,7 +16,7 @@ struct run_options {
 	bool is_named;
 	bool detach;
 
-	struct strings environment, publish, exclude;
+	struct strings environment, publish, allow, exclude;
 	struct mount_list shares, disks;
 	struct strings copy_in, copy_out;         /* in pairs: from, to */
 	const char *copy_in_name, *copy_out_name; /* what messages call them */

@@ -72,6 +72,23 @@ static const char *find_passt(char *path, size_t size)
 	return *path ? path : NULL;
 }
 
+static void notify(void *context, const struct vmm_log_entry *entry)
+{
+	const struct session *session = context;
+
+	if (entry->level <= VMM_LOG_WARN)
+		logger_notify(session->listener.notices, entry->message);
+}
+
+/* What an allow-list refuses goes to stderr, or with --detach to `vmm logs`. */
+static int listen_to_library(struct session *session, struct vmm_sandbox_options *options)
+{
+	if (!options->allow)
+		return 0;
+	options->log = notify;
+	return session->options.detach ? listener_open_notices(&session->listener, &session->error) : 0;
+}
+
 static int await_guest(struct session *session)
 {
 	struct vmm_sandbox *sandbox = session->sandbox;
@@ -98,7 +115,9 @@ int session_create(struct session *session)
 	options.context = session;
 	options.thread_start = confine_library_thread;
 	options.paused = true;
-	result = vmm_sandbox_create(&options, &session->sandbox, &session->error);
+	result = listen_to_library(session, &options);
+	if (!result)
+		result = vmm_sandbox_create(&options, &session->sandbox, &session->error);
 	if (!result)
 		result = confine(session) ?: vmm_resume(vmm_sandbox_vm(session->sandbox), &session->error);
 	if (result < 0)

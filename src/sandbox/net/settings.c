@@ -1,4 +1,4 @@
-#include "sandbox/net_settings.h"
+#include "sandbox/net/settings.h"
 
 #include <arpa/inet.h>
 #include <string.h>
@@ -35,7 +35,7 @@ static int parse_subnet(const char *text, struct agent_network *network, struct 
 	return result;
 }
 
-/* "[ADDRESS:]HOST_PORT:GUEST_PORT", or one port for both. */
+/* "[ADDRESS:]HOST_PORT:GUEST_PORT[/PROTOCOL]", or one port for both. */
 static int parse_port(const char *text, struct published_port *port, struct vmm_error *error)
 {
 	AUTO_FREE char *copy = strndup(text, strcspn(text, "/"));
@@ -45,8 +45,9 @@ static int parse_port(const char *text, struct published_port *port, struct vmm_
 
 	if (!copy)
 		return error_no_memory(error);
-	if (protocol && strcmp(protocol, "/tcp") != 0)
-		return error_set(error, EINVAL, "only TCP ports can be published, and \"%s\" is not one", text);
+	port->protocol = protocol && strcasecmp(protocol, "/udp") == 0 ? IPPROTO_UDP : IPPROTO_TCP;
+	if (protocol && port->protocol == IPPROTO_TCP && strcasecmp(protocol, "/tcp") != 0)
+		return error_set(error, EINVAL, "\"%s\" has a protocol other than /tcp or /udp", text);
 	port->address.s_addr = htonl(INADDR_LOOPBACK);
 	host = strsep(&guest, ":");
 	if (guest && strchr(guest, ':')) {
@@ -85,21 +86,38 @@ static int parse_tap(struct agent_network *tap, const struct vmm_sandbox_options
 	return 0;
 }
 
+/* The first member that is set and needs NET_USER, or NULL. */
+static const char *member_of_user(const struct vmm_sandbox_options *options)
+{
+	if (options->publish && *options->publish)
+		return "publish";
+	if (options->allow)
+		return "allow";
+	return options->allow_private ? "allow_private" : NULL;
+}
+
 int net_settings_parse(struct net_settings *settings, const struct vmm_sandbox_options *options,
 		       struct vmm_error *error)
 {
-	bool publishes = options->publish && *options->publish;
+	int result;
 
-	*settings = (struct net_settings){ .allow_private = options->allow_private };
 	if ((uint32_t)options->net > VMM_SANDBOX_NET_TAP)
 		return error_field(error, "net", EINVAL, "%u is not a kind of network", options->net);
-	if (options->net != VMM_SANDBOX_NET_USER && (publishes || options->allow_private))
-		return error_field(error, publishes ? "publish" : "allow_private", EINVAL, "it needs net to be user");
+	if (options->net != VMM_SANDBOX_NET_USER && member_of_user(options))
+		return error_field(error, member_of_user(options), EINVAL, "it needs net to be user");
 	if (options->net != VMM_SANDBOX_NET_TAP && (options->tap || options->ip || options->gateway || options->dns))
 		return error_field(error, "net", EINVAL, "tap, ip, gateway and dns need it to be a tap");
 	if (options->net == VMM_SANDBOX_NET_TAP && !options->tap)
 		return error_field(error, "tap", EINVAL, "the interface's name is missing");
 	if (options->net == VMM_SANDBOX_NET_TAP)
 		return parse_tap(&settings->tap_addresses, options, error);
-	return error_blame(error, parse_ports(settings, options->publish, error), "publish");
+	if (options->net == VMM_SANDBOX_NET_NONE)
+		return 0;
+
+	settings->allow_private = options->allow_private;
+	settings->allow.log = (struct log){ options->log, options->context };
+	result = error_blame(error, parse_ports(settings, options->publish, error), "publish");
+	if (result < 0)
+		return result;
+	return error_blame(error, allow_parse(&settings->allow, options->allow, error), "allow");
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "agent/protocol.h"
+#include "sandbox/net/allow.h"
 
 #define NET_MAX_PORTS 64
 
 struct published_port {
 	struct in_addr address;
 	uint16_t host, guest;
+	uint8_t protocol; /* IPPROTO_TCP or IPPROTO_UDP */
 };
 
 struct net_settings {
@@ -15,7 +17,9 @@ struct net_settings {
 	bool allow_private;
 	size_t port_count;
 	struct published_port ports[NET_MAX_PORTS];
+	struct allow_list allow;
 };
 
+/* Takes a zeroed struct. */
 int net_settings_parse(struct net_settings *settings, const struct vmm_sandbox_options *options,
 		       struct vmm_error *error);

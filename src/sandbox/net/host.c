@@ -1,0 +1,143 @@
+#include "sandbox/net/host.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include <linux/rtnetlink.h>
+
+#define RESOLVER_FILE "/etc/resolv.conf"
+#define WIDE_ROUTE_BITS 3 /* a VPN may route 2000::/3, or both halves, in place of a default */
+
+bool host_owns(const struct host_network *host, const struct in6_addr *address)
+{
+	size_t count = host->range_count;
+
+	for (size_t i = 0; i < count; i++)
+		if (address_in(&host->ranges[i], address))
+			return true;
+	return count == HOST_MAX_RANGES;
+}
+
+void host_add(struct host_network *host, struct address_range range)
+{
+	size_t count = host->range_count;
+
+	for (size_t i = 0; i < count; i++)
+		if (host->ranges[i].bits <= range.bits && address_in(&host->ranges[i], &range.start))
+			return;
+	if (count < HOST_MAX_RANGES) {
+		host->ranges[count] = range;
+		host->range_count = count + 1;
+	}
+}
+
+/* The local table, unlike the interfaces' addresses, has all that the host answers for, whole ranges too. */
+static void note_route(struct host_network *host, struct nlmsghdr *message)
+{
+	struct rtmsg *route = NLMSG_DATA(message);
+	size_t length = RTM_PAYLOAD(message);
+	struct in6_addr destination = { 0 };
+	uint32_t interface = 0;
+
+	if (route->rtm_family != AF_INET && route->rtm_family != AF_INET6)
+		return;
+	for (struct rtattr *item = RTM_RTA(route); RTA_OK(item, length); item = RTA_NEXT(item, length)) {
+		if (item->rta_type == RTA_DST)
+			memcpy(&destination, RTA_DATA(item), min_u64(RTA_PAYLOAD(item), sizeof(destination)));
+		if (item->rta_type == RTA_OIF)
+			memcpy(&interface, RTA_DATA(item), min_u64(RTA_PAYLOAD(item), sizeof(interface)));
+	}
+	if (route->rtm_table == RT_TABLE_LOCAL && route->rtm_type != RTN_MULTICAST)
+		host_add(host, address_range_of(route->rtm_family, &destination, route->rtm_dst_len));
+	if (route->rtm_family != AF_INET6)
+		return;
+	if (route->rtm_type == RTN_UNICAST && route->rtm_dst_len <= WIDE_ROUTE_BITS) {
+		host->has_ipv6 = true;
+		host->ipv6_way_out = interface;
+	}
+	if (route->rtm_type == RTN_LOCAL && IN6_IS_ADDR_LINKLOCAL(&destination) &&
+	    (!host->link_local_interface || interface == host->ipv6_way_out))
+		host->link_local_interface = interface;
+}
+
+/* Returns 1 at the end of a listing. */
+static int read_routes(struct host_network *host)
+{
+	_Alignas(struct nlmsghdr) char buffer[32 * KIB];
+	ssize_t length = recv(host->routes, buffer, sizeof(buffer), 0);
+
+	if (length < 0)
+		return -error_number();
+	for (struct nlmsghdr *message = (void *)buffer; NLMSG_OK(message, length);
+	     message = NLMSG_NEXT(message, length)) {
+		if (message->nlmsg_type == NLMSG_DONE)
+			return 1;
+		if (message->nlmsg_type == NLMSG_ERROR)
+			return ((struct nlmsgerr *)NLMSG_DATA(message))->error;
+		if (message->nlmsg_type == RTM_NEWROUTE)
+			note_route(host, message);
+	}
+	return 0;
+}
+
+static int list_routes(struct host_network *host, struct vmm_error *error)
+{
+	struct {
+		struct nlmsghdr header;
+		struct rtmsg route;
+	} request = { .header = { sizeof(request), RTM_GETROUTE, NLM_F_REQUEST | NLM_F_DUMP, 0, 0 } };
+	int result = send(host->routes, &request, sizeof(request), 0) < 0 ? -error_number() : 0;
+
+	while (!result || result == -EINTR)
+		result = read_routes(host);
+	return result < 0 ? error_set(error, -result, "cannot list the host's addresses: %s", error_text(-result)) : 0;
+}
+
+int host_follow_routes(struct host_network *host, struct vmm_error *error)
+{
+	/* Some news was lost. */
+	return read_routes(host) == -ENOBUFS ? list_routes(host, error) : 0;
+}
+
+static void note_resolver(struct host_network *host, char *line)
+{
+	static const char keyword[] = "nameserver";
+	struct in6_addr address, *first;
+
+	if (strncmp(line, keyword, strlen(keyword)) != 0)
+		return;
+	line += strlen(keyword);
+	line += strspn(line, " \t");
+	line[strcspn(line, " \t\r\n%#;")] = '\0';
+	if (!address_parse(line, &address))
+		return;
+	first = &host->resolvers[!address_is_ipv4(&address)];
+	if (IN6_IS_ADDR_UNSPECIFIED(first))
+		*first = address;
+}
+
+/* A host that is offline may have no such file. */
+static void find_resolvers(struct host_network *host)
+{
+	FILE *file = fopen(RESOLVER_FILE, "re");
+	AUTO_FREE char *line = NULL;
+	size_t size = 0;
+
+	if (!file)
+		return;
+	while (getline(&line, &size, file) > 0)
+		note_resolver(host, line);
+	fclose(file);
+}
+
+int host_open(struct host_network *host, struct vmm_error *error)
+{
+	struct sockaddr_nl news = { .nl_family = AF_NETLINK, .nl_groups = RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE };
+
+	find_resolvers(host);
+	host->routes = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+	if (host->routes < 0 || bind(host->routes, (struct sockaddr *)&news, sizeof(news)) < 0)
+		return error_errno(error, "cannot list the host's addresses");
+	return list_routes(host, error);
+}
