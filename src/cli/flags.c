@@ -1,7 +1,5 @@
-/* getopt_long would accept every abbreviation, and a later flag could then break somebody's script. */
 #include "cli/flags.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "api/api.h"
@@ -9,82 +7,36 @@
 #define DEFAULT_SOCKET "/run/firecracker.socket"
 #define ID_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-"
 #define MAX_ID_LENGTH 64
-#define UNSET UINT64_MAX
 
-enum flag_type { SWITCH, TEXT, NUMBER };
-
-/* It holds no pointers, so that the table costs a process no page of its own. */
-struct flag {
-	char name[28];
-	char value[6];
-	uint8_t type;
-	uint8_t offset;
-	char help[76];
+static const struct option_row rows[] = {
+	{ "config-file", "FILE", "boot or restore the VM that this JSON describes", OPTION_IN(flags, config_file) },
+	{ "api-sock", "PATH", "the API's socket (" DEFAULT_SOCKET ")", OPTION_IN(flags, api_sock) },
+	{ "no-api", "", "with --config-file: have no socket", OPTION_IN(flags, no_api) },
+	{ "id", "ID", "the VM's name in the API, the log and the metrics", OPTION_IN(flags, id) },
+	{ "metadata", "FILE", "JSON for the metadata service", OPTION_IN(flags, metadata) },
+	{ "log-path", "PATH", "a file or FIFO for the log (stderr)", OPTION_IN(flags, logger.log_path) },
+	{ "level", "LEVEL", "Off, Error, Warning, Info, Debug or Trace", OPTION_IN(flags, logger.level) },
+	{ "module", "TEXT", "log only from sources with this in their path", OPTION_IN(flags, logger.module) },
+	{ "show-level", "", "put the level in each line of the log", OPTION_IN(flags, logger.show_level) },
+	{ "show-log-origin", "", "put the source file and line there", OPTION_IN(flags, logger.show_log_origin) },
+	{ "metrics-path", "PATH", "a file or FIFO for the metrics", OPTION_IN(flags, metrics_path) },
+	{ "boot-timer", "", "log the time at which the guest says that it is up", OPTION_IN(flags, boot_timer) },
+	{ "seccomp-filter", "FILE", "a BPF program to apply beside the built-in ones", OPTION_IN(flags, seccomp_filter) },
+	{ "no-seccomp", "", "turn the system call filters off", OPTION_IN(flags, no_seccomp) },
+	{ "http-api-max-payload-size", "BYTES", "the largest body of a request (51200)", OPTION_IN(flags, payload_limit) },
+	{ "mmds-size-limit", "BYTES", "the most metadata (as the largest body)", OPTION_IN(flags, metadata_limit) },
+	{ "start-time-us", "TIME", "from the jailer, for the metrics", OPTION_IN(flags, start_time_us) },
+	{ "start-time-cpu-us", "TIME", "likewise", OPTION_IN(flags, start_time_cpu_us) },
+	{ "parent-cpu-time-us", "TIME", "likewise", OPTION_IN(flags, parent_cpu_time_us) },
+	{ "enable-pci", "", "", OPTION_IN(flags, enable_pci) },
+	{ "describe-snapshot", "FILE", "print the format version of a state file", OPTION_IN(flags, describe_snapshot) },
+	{ "snapshot-version", "", "print the format version that this release writes", OPTION_IN(flags, snapshot_version) },
+	{ "version", "", "print the version", OPTION_IN(flags, version) },
+	{ .name = "" },
 };
 
-/* clang-format off */
-#define FLAG(name, value, member, help) { name, value,							\
-	_Generic(((struct flags *)NULL)->member, bool: SWITCH, const char *: TEXT, uint64_t: NUMBER),	\
-	offsetof(struct flags, member), help }
-/* clang-format on */
-
-static const struct flag table[] = {
-	FLAG("--config-file", "FILE", config_file, "boot or restore the VM that this JSON describes"),
-	FLAG("--api-sock", "PATH", api_sock, "the API's socket (" DEFAULT_SOCKET ")"),
-	FLAG("--no-api", "", no_api, "with --config-file: have no socket"),
-	FLAG("--id", "ID", id, "the VM's name in the API, the log and the metrics"),
-	FLAG("--metadata", "FILE", metadata, "JSON for the metadata service"),
-	FLAG("--log-path", "PATH", logger.log_path, "a file or FIFO for the log (stderr)"),
-	FLAG("--level", "LEVEL", logger.level, "Off, Error, Warning, Info, Debug or Trace"),
-	FLAG("--module", "TEXT", logger.module, "log only from sources with this in their path"),
-	FLAG("--show-level", "", logger.show_level, "put the level in each line of the log"),
-	FLAG("--show-log-origin", "", logger.show_log_origin, "put the source file and line there"),
-	FLAG("--metrics-path", "PATH", metrics_path, "a file or FIFO for the metrics"),
-	FLAG("--boot-timer", "", boot_timer, "log the time at which the guest says that it is up"),
-	FLAG("--seccomp-filter", "FILE", seccomp_filter, "a BPF program to apply beside the built-in ones"),
-	FLAG("--no-seccomp", "", no_seccomp, "turn the system call filters off"),
-	FLAG("--http-api-max-payload-size", "BYTES", payload_limit, "the largest body of a request (51200)"),
-	FLAG("--mmds-size-limit", "BYTES", metadata_limit, "the most metadata (as the largest body)"),
-	FLAG("--start-time-us", "TIME", start_time_us, "from the jailer, for the metrics"),
-	FLAG("--start-time-cpu-us", "TIME", start_time_cpu_us, "likewise"),
-	FLAG("--parent-cpu-time-us", "TIME", parent_cpu_time_us, "likewise"),
-	FLAG("--enable-pci", "", enable_pci, ""),
-	FLAG("--describe-snapshot", "FILE", describe_snapshot, "print the format version of a state file"),
-	FLAG("--snapshot-version", "", snapshot_version, "print the format version that this release writes"),
-	FLAG("--version", "", version, "print the version"),
-	FLAG("--help", "", help, "print this text"),
-	FLAG("-h", "", help, ""),
-};
-
-static const struct flag *find(const char *word)
-{
-	size_t length = strcspn(word, "=");
-
-	for (size_t i = 0; i < ARRAY_SIZE(table); i++)
-		if (strlen(table[i].name) == length && memcmp(table[i].name, word, length) == 0)
-			return &table[i];
-	return NULL;
-}
-
-static int store(const struct flag *flag, const char *value, struct flags *flags, struct vmm_error *error)
-{
-	void *member = (char *)flags + flag->offset;
-
-	if (flag->type == SWITCH) {
-		*(bool *)member = true;
-		return value ? error_set(error, EINVAL, "%s takes no value", flag->name) : 0;
-	}
-	if (!value)
-		return error_set(error, EINVAL, "%s needs a value: %s %s", flag->name, flag->name, flag->value);
-	if (flag->type == TEXT) {
-		*(const char **)member = value;
-		return 0;
-	}
-	*(uint64_t *)member = strtoull(value, NULL, 10);
-	if (!*value || value[strspn(value, "0123456789")] || *(uint64_t *)member == UNSET)
-		return error_set(error, EINVAL, "%s takes a whole number, not \"%s\"", flag->name, value);
-	return 0;
-}
+/* main prints the usage, with the list of commands. */
+const struct syntax monitor_syntax = { "vmm", "", .rows = rows, .once = true, .no_dashed_values = true };
 
 static int check(const struct flags *flags, struct vmm_error *error)
 {
@@ -102,50 +54,23 @@ static int check(const struct flags *flags, struct vmm_error *error)
 	return 0;
 }
 
-int flags_parse(int argc, char **argv, struct flags *flags, struct vmm_error *error)
+int flags_parse(char **argv, struct flags *flags, struct vmm_error *error)
 {
-	uint64_t seen = 0;
+	struct arguments arguments;
+	int result;
 
 	*flags = (struct flags){
 		.api_sock = DEFAULT_SOCKET,
 		.id = LOGGER_DEFAULT_ID,
 		.payload_limit = API_DEFAULT_PAYLOAD_LIMIT,
-		.metadata_limit = UNSET,
 	};
-	for (int i = 1; i < argc; i++) {
-		const struct flag *flag = find(argv[i]);
-		const char *value = strchr(argv[i], '=');
-		int result;
-
-		if (!flag)
-			return error_set(error, EINVAL, "unknown %s \"%s\"", argv[i][0] == '-' ? "flag" : "command",
-					 argv[i]);
-		if (seen & BIT(flag - table))
-			return error_set(error, EINVAL, "%s is given twice", flag->name);
-		seen |= BIT(flag - table);
-		if (value)
-			value++;
-		else if (flag->type != SWITCH && i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0)
-			value = argv[++i];
-		result = store(flag, value, flags, error);
-		if (result < 0)
-			return result;
-	}
-	if (flags->metadata_limit == UNSET)
+	result = options_parse(&monitor_syntax, argv, flags, &arguments, error);
+	flags->help = arguments.help;
+	if (result < 0 || flags->help)
+		return result;
+	if (*arguments.rest)
+		return error_set(error, EINVAL, "unknown command \"%s\"; see `vmm --help`", *arguments.rest);
+	if (!options_given(&monitor_syntax, &arguments, "mmds-size-limit"))
 		flags->metadata_limit = flags->payload_limit;
-	return flags->help || flags->version ? 0 : check(flags, error);
-}
-
-void flags_print(void)
-{
-	for (const struct flag *flag = table; flag < table + ARRAY_SIZE(table); flag++) {
-		int room = 26 - (int)strlen(flag->name);
-
-		if (!*flag->help)
-			continue;
-		if (room < (int)strlen(flag->value))
-			printf("  %s %s\n%30s%s\n", flag->name, flag->value, "", flag->help);
-		else
-			printf("  %s %-*s %s\n", flag->name, room, flag->value, flag->help);
-	}
+	return flags->version ? 0 : check(flags, error);
 }

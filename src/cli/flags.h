@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/logger.h"
+#include "cli/options.h"
 
 struct flags {
 	const char *api_sock;
@@ -26,8 +27,7 @@ struct flags {
 	bool snapshot_version;
 };
 
-/* Fills in the defaults too. */
-int flags_parse(int argc, char **argv, struct flags *flags, struct vmm_error *error);
+extern const struct syntax monitor_syntax;
 
-/* Lists the flags on stdout. */
-void flags_print(void);
+/* Fills in the defaults too. */
+int flags_parse(char **argv, struct flags *flags, struct vmm_error *error);

@@ -42,8 +42,7 @@ static void print_help(void)
 	     "Commands:");
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		printf("  %-10s%s\n", commands[i].name, commands[i].summary);
-	puts("\nFlags:");
-	flags_print();
+	options_print_help(&monitor_syntax);
 }
 
 static int monitor_main(int argc, char **argv)
@@ -51,8 +50,8 @@ static int monitor_main(int argc, char **argv)
 	struct vmm_error error;
 	struct flags flags;
 
-	if (flags_parse(argc, argv, &flags, &error) < 0) {
-		logger_report("%s; see vmm --help", error.message);
+	if (flags_parse(argv, &flags, &error) < 0) {
+		logger_report("%s", error.message);
 		process_exit(STATUS_BAD_FLAG);
 	}
 	if (argc == 1 && !as_firecracker())

@@ -44,7 +44,7 @@ def test_output_that_is_lost_is_a_failure():
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        ("--config", 153, 'unknown flag "--config"'),
+        ("--config", 153, "vmm has no option --config;"),
         ("boot", 153, 'unknown command "boot"'),
         ("--id", 153, "--id needs a value"),
         ("--id --no-seccomp", 153, "--id needs a value"),
@@ -56,8 +56,8 @@ def test_output_that_is_lost_is_a_failure():
         ("--no-seccomp --seccomp-filter f", 153, "either"),
         ("--enable-pci", 153, "PCI is not supported"),
         ("--level loud", 153, "is not one of Off"),
-        ("--mmds-size-limit -1", 153, "whole number"),
-        ("--mmds-size-limit 18446744073709551617", 153, "whole number"),
+        ("--mmds-size-limit -1", 153, "is not a number"),
+        ("--mmds-size-limit 18446744073709551617", 153, "is not a number"),
         ("--log-path no/log", 1, '--log-path: cannot open "no/log"'),
         ("--metrics-path no/m", 1, '--metrics-path: cannot open "no/m"'),
         ("--metadata no", 1, '--metadata: cannot open "no"'),
@@ -224,3 +224,9 @@ def test_doctor_checks_a_kernel(tmp_path):
     done = run("doctor", tmp_path / "vmlinux")
     assert done.returncode == 1 and "build the kernel with CONFIG_VIRTIO_MMIO_CMDLINE_DEVICES=y" in done.stdout
     assert "neither" in run("doctor", __file__).stdout
+
+
+def test_an_error_holds_nothing_that_a_terminal_would_obey():
+    for command in [], ["jail"], ["snapshot"], ["doctor"]:
+        done = run(*command, "--\x1b[2J\x9b2J\n", encoding="latin-1")
+        assert "no option --?[2J?\x9b2J?;" in done.stderr and done.stderr.count("\n") == 1
