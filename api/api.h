@@ -14,6 +14,13 @@ struct route_counts {
 	uint64_t failures;
 };
 
+/* How the process confines a sandbox. The first two are as vmm_options.thread_start. */
+struct sandbox_hooks {
+	int (*confine_thread)(void *context, enum vmm_thread role);
+	int (*confine_encoder)(void *context, enum vmm_thread role);
+	void (*release_guest)(struct vmm *vm); /* confines the main thread and resumes the VM, or ends the process */
+};
+
 struct api {
 	/* Set before api_open. */
 	struct vmm_options options;
@@ -22,6 +29,8 @@ struct api {
 	bool boot_timer;
 	void (*starting)(void); /* before each attempt to boot or restore */
 	void (*start_ended)(bool started);
+	struct sandbox_hooks sandbox_hooks;
+	bool may_run_helpers; /* the main thread has no seccomp filter yet, so it can start programs */
 
 	struct vmm *vm;
 	struct mmds_store metadata;
@@ -32,11 +41,17 @@ struct api {
 	bool resume_owed;
 	struct socket_file vsock;     /* for a signal handler, which cannot ask the library */
 	struct socket_file new_vsock; /* likewise, from when it is made until api_note_vsock */
+
+	/* NULL unless the VM is a sandbox's. */
+	struct vmm_sandbox *sandbox;
+	json_t *sandbox_settings;
+	struct vmm_job *sandbox_stop; /* once DELETE /sandbox has been called */
+	struct encoder *encoder;
 };
 
 int api_open(struct api *api, size_t metadata_limit, struct vmm_error *error);
 
-/* Stops the guest and frees everything, after a failed api_open too. */
+/* Stops the guest and frees everything, after a failed api_open too. A sandbox lasts as long as its process. */
 void api_close(struct api *api);
 
 /* Gives a new api->vm the settings that come from the command line. */

@@ -4,7 +4,7 @@
  *	1. The sections that are settings go through their handlers, which check them. Nothing of the host is touched.
  *	2. The log and the metrics get their files.
  *	3. The draft is opened: it takes its images, locks, taps and socket, or shares them with the VM.
- *	4. A snapshot is loaded, if there is one.
+ *	4. A snapshot is loaded or a sandbox is started, if there is one.
  *
  * A config file does step 2 first, so that its log says why the process ends.
  */
@@ -41,11 +41,15 @@ static int split(json_t *object, struct parts *parts, struct vmm_error *error)
 		[SECTION_COUNT] = { "memory-hotplug", .type = FIELD_UNSUPPORTED, .reason = NO_MEMORY_HOTPLUG },
 		{ .flags = OTHERS_IGNORED },
 	};
+	int result;
 
 	for (size_t i = 0; i < SECTION_COUNT; i++)
 		fields[i] = (struct field){ sections[i]->key, .offset = (uint16_t)(i * sizeof(json_t *)), FIELD_JSON };
 	*parts = (struct parts){ 0 };
-	return schema_decode(fields, object, parts, error);
+	result = schema_decode(fields, object, parts, error);
+	if (!result && parts->bodies[NUMBER_OF_snapshot_section] && parts->bodies[NUMBER_OF_sandbox_section])
+		return error_set(error, EINVAL, "give either snapshot or sandbox");
+	return result;
 }
 
 static int put_section(void *context, json_t *body, struct vmm_error *error)
@@ -207,15 +211,18 @@ int put_config(struct call *call, struct vmm_error *error)
 	return result < 0 ? result : replace(call->api, &parts, take_effect_or_none, error);
 }
 
-int config_run_file(struct api *api, const char *path, struct vmm_error *error)
+bool config_has_sandbox(const json_t *object)
 {
-	json_auto_t *object = NULL;
-	struct parts parts;
-	int result = document_load(path, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &object, error);
+	const json_t *section = json_object_get(object, sandbox_section.key);
 
-	if (result < 0)
-		return result;
-	result = split(object, &parts, error);
+	return section && !json_is_null(section);
+}
+
+int config_run_file(struct api *api, const char *path, json_t *object, struct vmm_error *error)
+{
+	struct parts parts;
+	int result = split(object, &parts, error);
+
 	if (!result)
 		result = apply(api, &parts, STAGE_OUTPUT, error);
 	if (!result)
@@ -224,7 +231,7 @@ int config_run_file(struct api *api, const char *path, struct vmm_error *error)
 	if (!result && api_started(api))
 		return 0;
 	if (!result && !vmm_get_config(api->vm)->boot)
-		result = error_set(error, EINVAL, "give either boot-source or snapshot");
+		result = error_set(error, EINVAL, "give one of boot-source, snapshot and sandbox");
 	if (result < 0)
 		return error_prefix(error, schema_name_field(result, error), "%s", path);
 	return schema_name_field(api_start(api, NULL, error), error);
@@ -260,7 +267,10 @@ json_t *config_encode(const struct vmm_config *config)
 	return object;
 }
 
+/* A sandbox's devices are of its own making, and no config file could describe them. */
 int get_config(struct call *call, struct vmm_error *error)
 {
+	if (call->api->sandbox)
+		return call_reply(call, json_pack("{sO}", sandbox_section.key, call->api->sandbox_settings), error);
 	return call_reply(call, config_encode(call_config(call)), error);
 }

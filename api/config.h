@@ -3,7 +3,9 @@
 
 #include "api/api.h"
 
-/* Configures the VM from a file, and boots or restores it. After a failure the VM is fit only for api_close. */
-int config_run_file(struct api *api, const char *path, struct vmm_error *error);
+bool config_has_sandbox(const json_t *object);
+
+/* Configures the VM from the contents of a file, and starts it. After a failure the VM is fit only for api_close. */
+int config_run_file(struct api *api, const char *path, json_t *object, struct vmm_error *error);
 
 json_t *config_encode(const struct vmm_config *config);

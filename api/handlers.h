@@ -11,9 +11,10 @@ struct call {
 
 	/* A handler may fill these in. */
 	json_t *reply;
-	char *text;      /* a reply for Prometheus, from malloc */
-	bool too_large;  /* the failure is HTTP's 413 */
-	bool deprecated; /* the request uses something that Firecracker has deprecated */
+	struct exchange *exchange; /* in place of a reply, for a request that takes time */
+	char *text;                /* a reply for Prometheus, from malloc */
+	bool too_large;            /* the failure is HTTP's 413 */
+	bool deprecated;           /* the request uses something that Firecracker has deprecated */
 };
 
 typedef int handler_t(struct call *call, struct vmm_error *error);

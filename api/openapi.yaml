@@ -4,13 +4,14 @@ info:
   version: 1.17.0
   description: >-
     The API on vmm's Unix socket. It is that of Firecracker 1.17.0, and `x-vmm: true` marks each route and key that
-    vmm adds. `x-phase` says whether a route works before the VM starts, after, or at any time. A request that is
-    refused has changed nothing.
+    vmm adds. `x-phase` says whether a route works before the VM starts, after, at any time, or only in a sandbox. A
+    request that is refused with 400 has changed nothing.
 
 x-replies:
   - &done {"204": {description: Done}, "400": &refused {$ref: "#/components/responses/Refused"}}
   - &unsupported {"400": *refused}
   - &stored {"204": {description: Done}, "400": *refused, "413": *refused}
+  - &awaited {"204": {description: Done}, "400": *refused, "500": &failed {$ref: "#/components/responses/Failed"}}
 
 paths:
   /:
@@ -47,6 +48,7 @@ paths:
   /vm/config:
     get:
       summary: The configuration in force
+      description: For a sandbox it has the one key sandbox, with the settings that were given.
       x-phase: any
       responses:
         "200":
@@ -54,7 +56,7 @@ paths:
           content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
         "400": *refused
     put:
-      summary: Replace the whole configuration, or load a snapshot
+      summary: Replace the whole configuration, load a snapshot or start a sandbox
       x-vmm: true
       x-phase: before
       requestBody:
@@ -328,6 +330,77 @@ paths:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/WorkingSet"}}}
       responses: *done
+  /sandbox:
+    put:
+      summary: Start the VM as a sandbox, in a process that has no machine, kernel or device set
+      description: The reply comes when the guest is ready for commands.
+      x-vmm: true
+      x-phase: before
+      requestBody:
+        required: false
+        content: {application/json: {schema: {$ref: "#/components/schemas/Sandbox"}}}
+      responses: *awaited
+    delete:
+      summary: Stop the sandbox's processes, write its disks and end the process
+      x-vmm: true
+      x-phase: sandbox
+      parameters:
+        - name: grace_ms
+          in: query
+          description: The time from SIGTERM until SIGKILL.
+          schema: &grace {type: integer, minimum: 0, maximum: 4294967295, default: 5000}
+      responses: *awaited
+  /sandbox/exec:
+    post:
+      summary: Run a command
+      description: If the client closes its connection, the command is killed with all that it started.
+      x-vmm: true
+      x-phase: sandbox
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Command"}}}
+      responses:
+        "200":
+          description: What became of the command. With stream, one object on each line, of which the last has status.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Outcome"}}
+            application/x-ndjson: {schema: {$ref: "#/components/schemas/OutputLine"}}
+        "400": *refused
+  /sandbox/files:
+    parameters:
+      - name: path
+        in: query
+        required: true
+        description: In the guest. A relative path starts at the sandbox's workdir.
+        schema: {type: string, minLength: 1}
+    get:
+      summary: Read a file of any size
+      description: After a failure in the middle, the connection is closed before the last chunk.
+      x-vmm: true
+      x-phase: sandbox
+      responses:
+        "200": {description: The file, content: &bytes {application/octet-stream: {schema: {type: string, format: binary}}}}
+        "400": *refused
+        "404": *refused
+        "500": *failed
+    put:
+      summary: Store a file of any size, whole or not at all, and make the directories above it
+      x-vmm: true
+      x-phase: sandbox
+      parameters:
+        - {name: mode, in: query, description: In octal., schema: {type: string, pattern: "^0*[1-7][0-7]{0,2}$", default: "644"}}
+        - {name: user, in: query, description: "Its owner, as USER[:GROUP].", schema: {type: string}}
+      requestBody: {required: false, content: *bytes}
+      responses: {<<: *awaited, "404": *refused}
+  /sandbox/template:
+    put:
+      summary: Save the sandbox as a template, and let it run on
+      x-vmm: true
+      x-phase: sandbox
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Template"}}}
+      responses: *awaited
   /logger:
     put:
       summary: Set up the log
@@ -372,9 +445,10 @@ components:
   responses:
     Refused:
       description: Refused
-      content:
+      content: &fault
         application/json:
           schema: {type: object, required: [fault_message], properties: {fault_message: {type: string, minLength: 1}}}
+    Failed: {description: The sandbox has failed, content: *fault}
 
   schemas:
     Id: &id {type: string, pattern: "^[A-Za-z0-9_]{1,64}$"}
@@ -570,6 +644,7 @@ components:
         cache_ms:
           {type: integer, minimum: 0, maximum: 4294967295, nullable: true,
            description: How long the guest may miss a change on the host. 0 means 900.}
+        detach_on_restore: {<<: *flag, nullable: true, description: A restore with no override for this share does not get its path.}
     Vsock: &vsock
       type: object
       additionalProperties: false
@@ -685,6 +760,78 @@ components:
             properties: {iface_id: *id, host_dev_name: {type: string}}
         vsock_override: {type: object, required: [uds_path], properties: {uds_path: {type: string}}}
 
+    Sandbox: &sandbox
+      description: The keys mean what the options of `vmm run` with those names mean.
+      x-vmm: true
+      type: object
+      additionalProperties: false
+      properties:
+        root: {<<: *text, description: "An erofs or ext4 image, which is never written; by default BusyBox."}
+        template: {<<: *text, description: "A directory to clone. It settles root and the keys from kernel to root_device."}
+        kernel: *text
+        kernel_args: *text
+        cpus: {type: integer, nullable: true, minimum: 1, maximum: 64, default: 1}
+        memory_mib: {type: integer, nullable: true, minimum: 48, default: 512}
+        disk_size_mib: {type: integer, nullable: true, minimum: 16, default: 4096}
+        root_device: {type: string, enum: [auto, pmem, block], default: auto}
+        name: {<<: *text, pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]{0,39}$", description: The hostname.}
+        user: &user {<<: *text, description: "USER[:GROUP], as names from the image or as numbers."}
+        workdir: &workdir {<<: *text, description: "An absolute path, which is made if it is missing."}
+        env: &env
+          anyOf:
+            - {type: object, nullable: true, additionalProperties: {type: string}}
+            - {type: array, items: {type: string, description: NAME=VALUE}}
+        net: {type: string, enum: [none, user, tap], default: none, description: On the API user needs --allow-helpers.}
+        allow_private: {<<: *flag, nullable: true}
+        publish: {type: array, nullable: true, items: {type: string, description: "[ADDRESS:]HOST_PORT:GUEST_PORT"}}
+        tap: *text
+        ip: {<<: *text, example: 10.0.0.2/24}
+        gateway: *text
+        dns: *text
+        scratch_dir: {<<: *text, description: "Where the guest's disk is kept; by default $TMPDIR or /var/tmp."}
+        for_template: {<<: *flag, nullable: true, description: Needed to save a sandbox that has no network.}
+    Command:
+      type: object
+      additionalProperties: false
+      required: [argv]
+      properties:
+        argv: {type: array, minItems: 1, items: {type: string}}
+        env: *env
+        workdir: *workdir
+        user: *user
+        stdin: {<<: *text, description: The command's whole input.}
+        timeout_ms: {<<: *count, nullable: true, description: The time until SIGTERM; 0 for none.}
+        grace_ms: {<<: *grace, nullable: true, description: The time from then until SIGKILL.}
+        encoding:
+          description: Of stdin, stdout and stderr. As text, a byte that is not UTF-8 becomes U+FFFD.
+          type: string
+          enum: [text, base64]
+          default: text
+        stream: {<<: *flag, nullable: true, description: "Send the output as it comes, with no limit."}
+        tty: {<<: *flag, nullable: true, description: Give it a terminal of 80 by 24.}
+        background: {<<: *flag, nullable: true, description: "Give it no streams, and reply as soon as it runs."}
+    OutputLine:
+      type: object
+      additionalProperties: false
+      properties: &outcome
+        status:
+          description: >-
+            The command's own, 124 after a timeout, 125 if the sandbox failed, 126 or 127 if the command could not be
+            executed or found, or 128 plus a signal's number.
+          type: integer
+        stdout: {type: string}
+        stderr: {type: string}
+        truncated: {type: boolean, description: "stdout or stderr had more than 1 MiB, and the rest was dropped."}
+        timed_out: {type: boolean}
+        out_of_memory: {type: boolean, description: The guest's kernel killed a process for lack of memory.}
+        error: {type: string, description: "Why the command did not run, or why the sandbox failed under it."}
+    Outcome: {type: object, additionalProperties: false, required: [status, stdout, stderr], properties: *outcome}
+    Template:
+      type: object
+      additionalProperties: false
+      required: [path]
+      properties: {path: {type: string, description: "A directory, which is made if it is missing."}}
+
     Logger: &logger
       type: object
       additionalProperties: false
@@ -722,3 +869,4 @@ components:
         memory-hotplug: {type: object, nullable: true, enum: [null], description: Anything else is refused.}
         serial: {<<: *serial, x-vmm: true}
         snapshot: {<<: *snapshot, x-vmm: true}
+        sandbox: *sandbox

@@ -48,6 +48,7 @@ static const struct {
 	[PUT] = { "PUT", "put_api_requests" },
 	[PATCH] = { "PATCH", "patch_api_requests" },
 	[DELETE] = { "DELETE", "" },
+	[POST] = { "POST", "" },
 };
 
 static int refuse_hotplug(UNUSED struct call *call, struct vmm_error *error)
@@ -121,11 +122,23 @@ static int find_route(const struct api_request *request, char id[MAX_ID_BYTES], 
 	return error_set(error, ENOENT, "there is no route %.128s", request->path);
 }
 
+enum body_kind routes_body_kind(const struct api_request *request)
+{
+	char id[MAX_ID_BYTES];
+	int number = find_route(request, id, NULL);
+
+	return number < 0 ? NO_BODY : route_at((size_t)number)->body;
+}
+
 static int read_body(const struct route *route, const struct api_request *request, json_t **body,
 		     struct vmm_error *error)
 {
-	if (route->body == NO_BODY && request->length)
+	if ((route->body == NO_BODY || route->body == QUERY) && request->length)
 		return error_set(error, EINVAL, "%s %s takes no body", request->method, route->path);
+	if (route->body == QUERY || route->body == RAW) {
+		*body = request->query ? json_incref(request->query) : json_object();
+		return *body ? 0 : error_no_memory(error);
+	}
 	if (request->length)
 		return document_parse("body", request->body, request->length,
 				      route->body == DATA ? DOCUMENT_DATA : DOCUMENT_SETTINGS, body, error);
@@ -161,6 +174,9 @@ static int run_route(const struct route *route, const struct api_request *reques
 				 route->path, *call->id ? "; PCI hot-plug is not supported" : "");
 	if (route->phase == AFTER_START && !api_started(call->api))
 		return error_set(error, EINVAL, "%s %s needs a VM that has started", request->method, route->path);
+	if (route->phase == IN_SANDBOX && !call->api->sandbox)
+		return error_set(error, EINVAL, "%s %s needs a VM that PUT /sandbox has started", request->method,
+				 route->path);
 	call->body = body;
 	result = check_id(route, call, error);
 	return result < 0 ? result : route->handle(call, error);
@@ -198,10 +214,14 @@ struct api_reply routes_serve(struct api *api, const struct api_request *request
 	}
 	if (result < 0)
 		reply = routes_refuse(call.too_large ? 413 : 400, error.message);
+	else if (call.exchange)
+		reply = (struct api_reply){ .status = 202, .exchange = call.exchange };
 	else if (call.reply)
 		reply = json_reply(200, call.reply);
 	else if (call.text)
-		reply = (struct api_reply){ 200, "text/plain; version=0.0.4", call.text, false };
+		reply = (struct api_reply){ .status = 200,
+					    .content_type = "text/plain; version=0.0.4",
+					    .body = call.text };
 	reply.deprecated = call.deprecated;
 	api->metrics.deprecated_calls += call.deprecated;
 

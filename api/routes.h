@@ -3,11 +3,21 @@
 
 #include "api/api.h"
 
+enum body_kind {
+	NO_BODY,
+	SETTINGS,
+	MAYBE_SETTINGS,
+	DATA,
+	QUERY, /* none; the handler gets the query's parameters in its place */
+	RAW,   /* any number of bytes, which go to the handler's exchange; the handler gets the parameters too */
+};
+
 struct api_request {
 	const char *method;
 	const char *path;
 	const char *body;
 	size_t length; /* 0 for no body */
+	json_t *query; /* an object of strings, for a route whose body is QUERY or RAW */
 };
 
 struct api_reply {
@@ -15,7 +25,12 @@ struct api_reply {
 	const char *content_type;
 	char *body; /* NULL for none; the caller frees it */
 	bool deprecated;
+	bool streams;              /* the body is to be read from the exchange that gave this reply */
+	struct exchange *exchange; /* if not NULL, it is the caller's, and will give the real reply */
 };
+
+/* NO_BODY if there is no such route. */
+enum body_kind routes_body_kind(const struct api_request *request);
 
 struct api_reply routes_serve(struct api *api, const struct api_request *request);
 

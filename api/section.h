@@ -8,10 +8,10 @@
 #pragma once
 
 #include "api/handlers.h"
+#include "api/routes.h"
 
-enum method { GET, PUT, PATCH, DELETE };
-enum phase { ANY_TIME, BEFORE_START, AFTER_START };
-enum body { NO_BODY, SETTINGS, MAYBE_SETTINGS, DATA };
+enum method { GET, PUT, PATCH, DELETE, POST };
+enum phase { ANY_TIME, BEFORE_START, AFTER_START, IN_SANDBOX };
 
 struct route {
 	uint8_t method;
@@ -68,7 +68,8 @@ struct section {
 	ROW(entropy_section)                                                                                           \
 	ROW(pmem_section)                                                                                              \
 	ROW(share_section)                                                                                             \
-	ROW(snapshot_section)
+	ROW(snapshot_section)                                                                                          \
+	ROW(sandbox_section)
 
 #define DECLARE_SECTION(name) extern const struct section name;
 SECTIONS(DECLARE_SECTION)

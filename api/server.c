@@ -4,34 +4,28 @@
 #include <sys/socket.h>
 
 #include "api/routes.h"
+#include "base/clock.h"
 #include "base/fd.h"
 
 #define MAX_CONNECTIONS 512U
 #define CONNECTION_BYTES ((size_t)8192) /* for a request's headers; every byte of it gets touched */
+#define FINISH_NS NS_PER_S
 
+enum { WAIT_DAEMON, WAIT_REFUSED, STANDING_WAITS };
+
+/* A request, from its headers until its reply has been sent. */
 struct upload {
 	char *bytes;
 	size_t length;
+	json_t *query;
+	struct pending *pending;
 };
 
-static enum MHD_Result send_reply(struct MHD_Connection *connection, struct api_reply reply)
-{
-	struct MHD_Response *response =
-		MHD_create_response_from_buffer(reply.body ? strlen(reply.body) : 0, reply.body, MHD_RESPMEM_MUST_FREE);
-	enum MHD_Result result;
-
-	if (!response) {
-		free(reply.body);
-		return MHD_NO;
-	}
-	if (reply.body)
-		MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, reply.content_type);
-	if (reply.deprecated)
-		MHD_add_response_header(response, "Deprecation", "true");
-	result = MHD_queue_response(connection, reply.status, response);
-	MHD_destroy_response(response);
-	return result;
-}
+struct query_reader {
+	json_t *query;
+	int result;
+	struct vmm_error error;
+};
 
 static struct api_reply refuse_size(const struct server *server)
 {
@@ -43,13 +37,13 @@ static struct api_reply refuse_size(const struct server *server)
 }
 
 /* The daemon closes a connection that it answers early, and a client that is still sending would get EPIPE instead
- * of the reason. So the socket is kept open, and server_run drops the rest of the body. */
-static enum MHD_Result refuse_early(struct server *server, struct MHD_Connection *connection)
+ * of the reason. So the socket is kept open, and server_turn drops the rest of the body. */
+static enum MHD_Result refuse_early(struct server *server, struct MHD_Connection *connection, struct api_reply reply)
 {
 	fd_close(&server->refused);
 	server->refused =
 		fd_duplicate(MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, NULL);
-	return send_reply(connection, refuse_size(server));
+	return send_reply(connection, reply);
 }
 
 /* A chunked body gives no length beforehand. Past the limit it is only measured. */
@@ -76,7 +70,60 @@ static const char *path_of(const char *target)
 	return strncmp(target, scheme, strlen(scheme)) == 0 ? strchrnul(target + strlen(scheme), '/') : target;
 }
 
-/* Called once with the headers, then for each piece of the body, then once more. */
+static int decode_parameter(json_t *query, const char *key, const char *escaped, struct vmm_error *error)
+{
+	AUTO_FREE char *value = strdup(escaped ? escaped : "");
+	size_t length;
+
+	if (!value)
+		return error_no_memory(error);
+	length = MHD_http_unescape(value);
+	if (length != strlen(value))
+		return error_set(error, EINVAL, "the parameter %.64s holds a NUL", key);
+	if (json_object_get(query, key))
+		return error_set(error, EINVAL, "the parameter %.64s is given twice", key);
+	/* A path need not be UTF-8. */
+	return json_object_set_new_nocheck(query, key, json_string_nocheck(value)) < 0 ? error_no_memory(error) : 0;
+}
+
+static enum MHD_Result on_parameter(void *context, UNUSED enum MHD_ValueKind kind, const char *key, const char *value)
+{
+	struct query_reader *reader = context;
+
+	reader->result = decode_parameter(reader->query, key, value, &reader->error);
+	return reader->result < 0 ? MHD_NO : MHD_YES;
+}
+
+/* A raw body goes to its exchange as it comes, so its route is served now. */
+static enum MHD_Result on_headers(struct server *server, struct MHD_Connection *connection, struct api_request *request,
+				  struct upload *upload)
+{
+	const char *promised = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_CONTENT_LENGTH);
+	enum body_kind kind = routes_body_kind(request);
+	struct api_reply reply;
+
+	if (kind != RAW && promised && strtoull(promised, NULL, 10) > server->payload_limit)
+		return refuse_early(server, connection, refuse_size(server));
+	if (kind == QUERY || kind == RAW) {
+		struct query_reader reader = { .query = json_object() };
+
+		upload->query = reader.query;
+		MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, on_parameter, &reader);
+		if (reader.result < 0)
+			return refuse_early(server, connection,
+					    routes_refuse(MHD_HTTP_BAD_REQUEST, reader.error.message));
+	}
+	if (kind != RAW)
+		return MHD_YES;
+	request->query = upload->query;
+	reply = routes_serve(server->api, request);
+	if (!reply.exchange)
+		return refuse_early(server, connection, reply);
+	upload->pending = pending_create(&server->pendings, connection, reply.exchange);
+	return upload->pending ? MHD_YES : MHD_NO;
+}
+
+/* Called once with the headers, then for each piece of the body, then until there is a reply. */
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *target,
 				  const char *method, UNUSED const char *version, const char *data, size_t *length,
 				  void **state)
@@ -84,24 +131,28 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	struct server *server = context;
 	struct upload *upload = *state;
 	struct api_request request = { .method = method, .path = path_of(target) };
+	struct api_reply reply;
 
 	http_note_progress(&server->clients);
 	if (!upload) {
-		const char *promised =
-			MHD_lookup_connection_value(connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_CONTENT_LENGTH);
-
-		if (promised && strtoull(promised, NULL, 10) > server->payload_limit)
-			return refuse_early(server, connection);
-		*state = calloc(1, sizeof(*upload));
-		return *state ? MHD_YES : MHD_NO;
+		*state = upload = calloc(1, sizeof(*upload));
+		return upload ? on_headers(server, connection, &request, upload) : MHD_NO;
 	}
+	if (upload->pending)
+		return pending_continue(upload->pending, data, length);
 	if (*length)
 		return receive(server, upload, data, length);
 	if (upload->length > server->payload_limit)
 		return send_reply(connection, refuse_size(server));
+
 	request.body = upload->bytes;
 	request.length = upload->length;
-	return send_reply(connection, routes_serve(server->api, &request));
+	request.query = upload->query;
+	reply = routes_serve(server->api, &request);
+	if (!reply.exchange)
+		return send_reply(connection, reply);
+	upload->pending = pending_create(&server->pendings, connection, reply.exchange);
+	return upload->pending ? pending_continue(upload->pending, data, length) : MHD_NO;
 }
 
 static void on_completed(UNUSED void *context, UNUSED struct MHD_Connection *connection, void **state,
@@ -109,22 +160,13 @@ static void on_completed(UNUSED void *context, UNUSED struct MHD_Connection *con
 {
 	struct upload *upload = *state;
 
-	if (upload)
-		free(upload->bytes);
+	if (!upload)
+		return;
+	pending_destroy(upload->pending);
+	json_decref(upload->query);
+	free(upload->bytes);
 	free(upload);
 	*state = NULL;
-}
-
-bool server_prepare(const struct server *server, struct pollfd waits[SERVER_POLL_COUNT])
-{
-	MHD_UNSIGNED_LONG_LONG timeout;
-
-	waits[0] = (struct pollfd){ .fd = server->listener, .events = POLLIN };
-	waits[1] = (struct pollfd){ .fd = server->refused, .events = POLLIN };
-	if (!server->daemon)
-		return false;
-	waits[0].fd = MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
-	return MHD_get_timeout(server->daemon, &timeout) == MHD_YES;
 }
 
 static void drain_refused(struct server *server)
@@ -135,23 +177,83 @@ static void drain_refused(struct server *server)
 		fd_close(&server->refused);
 }
 
-int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUNT], struct vmm_error *error)
+static int start_daemon(struct server *server, struct vmm_error *error)
 {
-	if (waits[1].revents)
-		drain_refused(server);
-	if (!server->daemon && !waits[0].revents)
-		return 0;
 	/* A Date header would have the C library open the time zone's file. */
+	unsigned int flags = MHD_USE_EPOLL | MHD_USE_SUPPRESS_DATE_NO_CLOCK;
+
+	/* Only a sandbox's requests wait. The flag takes an eventfd, which a plain VM's filter forbids. */
+	if (server->api->sandbox || !api_started(server->api))
+		flags |= MHD_ALLOW_SUSPEND_RESUME;
+	server->pendings.clients = &server->clients;
+	server->daemon = MHD_start_daemon(
+		flags, 0, NULL, NULL, on_request, server, MHD_OPTION_LISTEN_SOCKET, server->listener,
+		MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS, MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES,
+		MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL,
+		MHD_OPTION_NOTIFY_CONNECTION, http_note_client, &server->clients, HTTP_LENIENT, MHD_OPTION_END);
+	return server->daemon ? 0 : error_errno(error, "cannot start the API's server");
+}
+
+/* Whether there is work already, so that poll must not wait. */
+static bool is_busy(const struct server *server)
+{
+	MHD_UNSIGNED_LONG_LONG timeout;
+
+	return server->daemon && MHD_get_timeout(server->daemon, &timeout) == MHD_YES;
+}
+
+/* Returns their number. */
+static int list_waits(struct server *server, const struct pollfd *own, size_t own_count, struct vmm_error *error)
+{
+	size_t most = STANDING_WAITS + own_count + server->pendings.count * PENDING_WAITS;
+	struct pollfd *waits = server->waits;
+
+	if (most > server->wait_capacity) {
+		waits = reallocarray(waits, most, sizeof(*waits));
+		if (!waits)
+			return error_no_memory(error);
+		server->waits = waits;
+		server->wait_capacity = most;
+	}
+	for (size_t i = 0; i < own_count; i++)
+		waits[STANDING_WAITS + i] = own[i];
+	waits[WAIT_DAEMON] = (struct pollfd){ .fd = server->listener, .events = POLLIN };
+	waits[WAIT_REFUSED] = (struct pollfd){ .fd = server->refused, .events = POLLIN };
+	if (server->daemon)
+		waits[WAIT_DAEMON].fd = MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+	return (int)(STANDING_WAITS + own_count +
+		     pendings_list_waits(&server->pendings, waits + STANDING_WAITS + own_count));
+}
+
+int server_turn(struct server *server, struct pollfd *own, size_t own_count, int timeout_ms, struct vmm_error *error)
+{
+	int result = list_waits(server, own, own_count, error);
+	struct pollfd *waits = server->waits;
+
+	if (result < 0)
+		return result;
+	if (poll(waits, (nfds_t)result, is_busy(server) ? 0 : timeout_ms) < 0)
+		return errno == EINTR ? 0 : error_errno(error, "cannot wait for clients and the guest");
+	for (size_t i = 0; i < own_count; i++)
+		own[i] = waits[STANDING_WAITS + i];
+	if (waits[WAIT_REFUSED].revents)
+		drain_refused(server);
+	result = !server->daemon && waits[WAIT_DAEMON].revents ? start_daemon(server, error) : 0;
 	if (!server->daemon)
-		server->daemon = MHD_start_daemon(
-			MHD_USE_EPOLL | MHD_USE_SUPPRESS_DATE_NO_CLOCK, 0, NULL, NULL, on_request, server,
-			MHD_OPTION_LISTEN_SOCKET, server->listener, MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS,
-			MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
-			NULL, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL, MHD_OPTION_NOTIFY_CONNECTION,
-			http_note_client, &server->clients, HTTP_LENIENT, MHD_OPTION_END);
-	if (!server->daemon)
-		return error_errno(error, "cannot start the API's server");
+		return result;
+	pendings_resume(&server->pendings, waits + STANDING_WAITS + own_count);
 	http_run(server->daemon, &server->clients);
 	api_resume_if_owed(server->api);
 	return 0;
+}
+
+int server_finish(struct server *server, struct vmm_error *error)
+{
+	uint64_t now = clock_now();
+	uint64_t deadline = now + FINISH_NS;
+	int result = 0;
+
+	for (; !result && now < deadline && (is_busy(server) || server->pendings.count); now = clock_now())
+		result = server_turn(server, NULL, 0, (int)((deadline - now) / NS_PER_MS) + 1, error);
+	return result;
 }

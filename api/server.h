@@ -4,9 +4,7 @@
 #include <poll.h>
 
 #include "api/api.h"
-#include "api/http.h"
-
-#define SERVER_POLL_COUNT 2
+#include "api/pending.h"
 
 struct server {
 	/* Set by the caller. */
@@ -17,10 +15,14 @@ struct server {
 
 	struct MHD_Daemon *daemon; /* made for the first client, so that a start does not wait for it */
 	struct http_clients clients;
+	struct pendings pendings;
+	struct pollfd *waits;
+	size_t wait_capacity;
 };
 
-/* Fills in what to wait for. Returns whether there is work already, so that poll must not wait. */
-bool server_prepare(const struct server *server, struct pollfd waits[SERVER_POLL_COUNT]);
+/* Waits until there is something to do, one of the caller's own descriptors is ready or timeout_ms have passed, and
+ * serves whatever has come. */
+int server_turn(struct server *server, struct pollfd *own, size_t own_count, int timeout_ms, struct vmm_error *error);
 
-/* Serves whatever has come. It fails only if the daemon cannot be made. */
-int server_run(struct server *server, const struct pollfd waits[SERVER_POLL_COUNT], struct vmm_error *error);
+/* Serves until the requests that are under way have their replies, for a second at most. */
+int server_finish(struct server *server, struct vmm_error *error);

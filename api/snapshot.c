@@ -106,6 +106,8 @@ int create_snapshot(struct call *call, struct vmm_error *error)
 
 	if (result < 0)
 		return result;
+	if (call->api->sandbox)
+		return error_set(error, EINVAL, "this VM is a sandbox; save it with PUT /sandbox/template");
 	request.snapshot_path = body.snapshot_path;
 	request.mem_file_path = body.mem_file_path;
 	request.diff = body.snapshot_type == DIFF;

@@ -23,6 +23,7 @@ endif()
 
 vmm_find_library(jansson jansson.h libjansson-dev)
 vmm_find_library(seccomp seccomp.h libseccomp-dev)
+vmm_find_library(resolv resolv.h libc6-dev) # the part of the C library that has base64
 vmm_find_library(cap sys/capability.h libcap-dev)
 if(NOT VMM_SYSTEM_LIBRARIES)
 	if(VMM_FUZZ)

@@ -5,7 +5,7 @@
 vmm_glob(front_sources api jail src/cli)
 list(FILTER front_sources EXCLUDE REGEX "/jail/tools/[^/]*$|/src/cli/main\\.c$")
 add_library(vmm_front STATIC ${front_sources} $<TARGET_OBJECTS:vmm_base_objects>)
-target_link_libraries(vmm_front PUBLIC vmm_options vmm_dep::microhttpd vmm_dep::jansson vmm_dep::cap)
+target_link_libraries(vmm_front PUBLIC vmm_options vmm_dep::microhttpd vmm_dep::jansson vmm_dep::resolv vmm_dep::cap)
 
 add_executable(vmm src/cli/main.c)
 target_link_libraries(vmm PRIVATE vmm_front vmm::vmm)

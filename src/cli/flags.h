@@ -20,6 +20,7 @@ struct flags {
 	uint64_t parent_cpu_time_us;
 	bool no_api;
 	bool no_seccomp;
+	bool allow_helpers;
 	bool boot_timer;
 	bool enable_pci;
 	bool help;

@@ -16,6 +16,7 @@
 #include "api/server.h"
 #include "base/clock.h"
 #include "base/unix_socket.h"
+#include "cli/monitor_sandbox.h"
 #include "cli/process.h"
 #include "cli/terminal.h"
 #include "jail/landlock.h"
@@ -66,8 +67,19 @@ static int give_up_files(struct vmm_error *error)
 	return 0;
 }
 
+/* Puts on the filter that the main thread has until the VM has started. */
+static void forbid_helpers(void)
+{
+	struct vmm_error error;
+
+	if (api.may_run_helpers)
+		require(seccomp_confine(ROLE_STARTING, &error), NULL, &error);
+	api.may_run_helpers = false;
+}
+
 static void on_starting(void)
 {
+	forbid_helpers();
 	terminal_take(TERMINAL_CONSOLE);
 }
 
@@ -195,6 +207,8 @@ static void open_api(const struct flags *flags)
 	api.boot_timer = flags->boot_timer;
 	api.starting = on_starting;
 	api.start_ended = on_start_ended;
+	api.sandbox_hooks = monitor_sandbox_hooks;
+	api.may_run_helpers = true;
 	require(api_open(&api, flags->metadata_limit, &error), NULL, &error);
 	open_metrics(flags);
 	if (flags->metadata) {
@@ -212,29 +226,39 @@ static void confine(const struct flags *flags)
 		seccomp_disable();
 	if (flags->seccomp_filter)
 		require(seccomp_add_file(flags->seccomp_filter, &error), "--seccomp-filter", &error);
-	require(seccomp_confine(ROLE_STARTING, &error), NULL, &error);
+	/* No client is served before a config file's VM has started. */
+	if (!flags->allow_helpers && !flags->config_file)
+		forbid_helpers();
+}
+
+static int end_event(void)
+{
+	if (api.sandbox)
+		return vmm_sandbox_event_fd(api.sandbox);
+	return api_started(&api) ? vmm_event_fd(api.vm) : -1;
 }
 
 /* A guest may end at once, and the reply that says that it has started is still sent. */
-static void serve_until_the_end(struct server *server, struct vmm_exit *end)
+static void serve_until_the_end(struct server *server)
 {
-	struct pollfd waits[SERVER_POLL_COUNT + 2];
-	struct pollfd *guest = &waits[SERVER_POLL_COUNT];
-	struct pollfd *torn_log = &waits[SERVER_POLL_COUNT + 1];
+	enum { END, STOP, TORN_LOG, WAIT_COUNT };
 	struct vmm_error error;
+	bool has_ended = false;
 
-	do {
+	while (!has_ended) {
 		int timeout = metrics_tick(&api);
-		bool busy = server_prepare(server, waits);
+		struct pollfd waits[WAIT_COUNT] = {
+			[END] = { end_event(), POLLIN, 0 },
+			[STOP] = { api.sandbox_stop ? vmm_sandbox_job_fd(api.sandbox_stop) : -1, POLLIN, 0 },
+			[TORN_LOG] = { logger_mend_event(), POLLIN, 0 },
+		};
 
-		*guest = (struct pollfd){ .fd = api_started(&api) ? vmm_event_fd(api.vm) : -1, .events = POLLIN };
-		*torn_log = (struct pollfd){ .fd = logger_mend_event(), .events = POLLIN };
-		if (poll(waits, ARRAY_SIZE(waits), busy ? 0 : timeout) < 0 && errno != EINTR)
-			require(error_errno(&error, "cannot wait for the guest"), NULL, &error);
-		if (torn_log->revents && eventfd_read(torn_log->fd, &(eventfd_t){ 0 }) == 0)
+		require(server_turn(server, waits, WAIT_COUNT, timeout, &error), NULL, &error);
+		if (waits[TORN_LOG].revents && eventfd_read(waits[TORN_LOG].fd, &(eventfd_t){ 0 }) == 0)
 			logger_mend();
-		require(server_run(server, waits, &error), NULL, &error);
-	} while (!guest->revents || server_prepare(server, waits) || vmm_wait(api.vm, 0, end) < 0);
+		has_ended = waits[END].revents || waits[STOP].revents;
+	}
+	require(server_finish(server, &error), NULL, &error);
 }
 
 static enum process_status status_of(enum vmm_exit_reason reason)
@@ -242,6 +266,18 @@ static enum process_status status_of(enum vmm_exit_reason reason)
 	if (reason == VMM_EXIT_REBOOT || reason == VMM_EXIT_POWER_OFF)
 		return STATUS_OK;
 	return reason == VMM_EXIT_FAILURE ? STATUS_FAILURE : STATUS_GUEST_CRASHED;
+}
+
+static enum process_status conclude(void)
+{
+	struct vmm_exit end = { .reason = VMM_EXIT_FAILURE };
+
+	vmm_wait(api.vm, 0, &end);
+	if (status_of(end.reason) == STATUS_OK)
+		log_info(&process_log, "%s", end.message);
+	else
+		logger_report("%s", end.message);
+	return status_of(end.reason);
 }
 
 static int listen_for_api(const char *path)
@@ -260,10 +296,18 @@ static int listen_for_api(const char *path)
 
 static void run_config_file(const struct flags *flags)
 {
+	json_auto_t *config = NULL;
 	struct vmm_error error;
 
 	release_jailer_before(flags->config_file);
-	require(config_run_file(&api, flags->config_file, &error), NULL, &error);
+	require(document_load(flags->config_file, DOCUMENT_MAX_FILE_BYTES, DOCUMENT_SETTINGS, &config, &error), NULL,
+		&error);
+	if (!config_has_sandbox(config))
+		forbid_helpers();
+	else if (flags->no_api)
+		require(error_set(&error, EINVAL, "a sandbox takes its commands from the API; or use `vmm run`"),
+			"--no-api", &error);
+	require(config_run_file(&api, flags->config_file, config, &error), NULL, &error);
 	if (flags->no_api && vmm_get_config(api.vm)->state == VMM_PAUSED)
 		require(error_set(&error, EINVAL, "nothing could resume the VM; set snapshot.resume_vm"), "--no-api",
 			&error);
@@ -273,7 +317,6 @@ static void run_config_file(const struct flags *flags)
 void monitor_run(const struct flags *flags)
 {
 	struct server server = { .api = &api, .payload_limit = flags->payload_limit, .listener = -1, .refused = -1 };
-	struct vmm_exit end;
 
 	prepare_process();
 	file_use_watch(&api, (struct flag_files){ flags->config_file, flags->metadata, flags->seccomp_filter });
@@ -290,14 +333,10 @@ void monitor_run(const struct flags *flags)
 	startup_done();
 	log_info(&process_log, "vmm %s is %s", vmm_version(), flags->config_file ? "running" : "waiting for the API");
 
-	serve_until_the_end(&server, &end);
+	serve_until_the_end(&server);
 	firecracker_log(VMM_LOG_INFO, "Vmm is stopping.");
 	/* This finishes the disk requests. The kernel frees the rest faster than we could, piece by piece. */
 	vmm_pause(api.vm, NULL);
 	metrics_flush(&api);
-	if (status_of(end.reason) == STATUS_OK)
-		log_info(&process_log, "%s", end.message);
-	else
-		logger_report("%s", end.message);
-	process_exit((int)status_of(end.reason));
+	process_exit((int)(api.sandbox ? monitor_sandbox_conclude(&api) : conclude()));
 }

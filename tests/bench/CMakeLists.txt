@@ -11,3 +11,6 @@ target_link_options(bench_vmm PRIVATE -pie)
 add_library(bench_stand_in MODULE stand_in.c)
 target_link_libraries(bench_stand_in PRIVATE vmm_language)
 add_dependencies(guests bench_vmm bench_stand_in)
+
+add_executable(bench_exec exec.c)
+target_link_libraries(bench_exec PRIVATE vmm_options vmm::vmm)

@@ -33,7 +33,7 @@ def load(spawn, tmp_path):
         ("[" * 100_000, "vm.json:1:129: JSON can be nested at most 128 deep"),
         (" " * (1 << 20) + "{}", "vm.json: the file is larger than the limit of 1048576 bytes"),
         ("[]", "vm.json: expected an object, found a list"),
-        ("{}", "vm.json: give either boot-source or snapshot"),
+        ("{}", "vm.json: give one of boot-source, snapshot and sandbox"),
         ('{"drives": {}}', "vm.json: drives: expected a list, found an object"),
         (
             '{"machine-config": {"vcpus": 1}}',

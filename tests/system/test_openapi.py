@@ -13,7 +13,7 @@ import pytest
 from harness import REPOSITORY, TIMEOUT, VMM, Api
 
 DESCRIPTION = REPOSITORY / "api/openapi.yaml"
-PHASES = {"ANY_TIME": "any", "BEFORE_START": "before", "AFTER_START": "after"}
+PHASES = {"ANY_TIME": "any", "BEFORE_START": "before", "AFTER_START": "after", "IN_SANDBOX": "sandbox"}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,258 @@
+/* PUT /sandbox, which starts the process's VM as a sandbox, and the table of the sandbox's routes. */
+#include "api/sandbox.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+struct body {
+	struct vmm_sandbox_options options;
+	json_t *env;
+	json_t *publish;
+};
+
+static const char *const root_device_names[] = {
+	[VMM_ROOT_AUTO] = "auto", [VMM_ROOT_PMEM] = "pmem", [VMM_ROOT_BLOCK] = "block", NULL
+};
+static const char *const net_names[] = {
+	[VMM_SANDBOX_NET_NONE] = "none", [VMM_SANDBOX_NET_USER] = "user", [VMM_SANDBOX_NET_TAP] = "tap", NULL
+};
+
+/* The options are the body's first member, so their offsets hold in both. */
+static const struct field sandbox_fields[] = {
+	FIELD(vmm_sandbox_options, root),
+	{ .name = "template", .offset = offsetof(struct vmm_sandbox_options, template_dir), .type = FIELD_STRING },
+	FIELD(vmm_sandbox_options, kernel),
+	FIELD(vmm_sandbox_options, kernel_args),
+	FIELD(vmm_sandbox_options, cpus, .min = 1, .max = VMM_MAX_VCPUS),
+	FIELD(vmm_sandbox_options, memory_mib, .min = 1),
+	FIELD(vmm_sandbox_options, disk_size_mib, .min = 1),
+	FIELD(vmm_sandbox_options, root_device, .names = root_device_names),
+	FIELD(vmm_sandbox_options, name),
+	FIELD(vmm_sandbox_options, user),
+	FIELD(vmm_sandbox_options, workdir),
+	FIELD(body, env),
+	FIELD(vmm_sandbox_options, net, .names = net_names),
+	FIELD(vmm_sandbox_options, allow_private),
+	FIELD(body, publish),
+	FIELD(vmm_sandbox_options, tap),
+	FIELD(vmm_sandbox_options, ip),
+	FIELD(vmm_sandbox_options, gateway),
+	FIELD(vmm_sandbox_options, dns),
+	FIELD(vmm_sandbox_options, scratch_dir),
+	FIELD(vmm_sandbox_options, for_template),
+	{ 0 },
+};
+
+void string_list_free(struct string_list *strings)
+{
+	for (size_t i = 0; i < strings->count; i++)
+		free((void *)strings->items[i]);
+	free((void *)strings->items);
+}
+
+static int make_room(struct string_list *strings, size_t count, struct vmm_error *error)
+{
+	strings->items = (const char **)calloc(count + 1, sizeof(*strings->items));
+	return strings->items ? 0 : error_no_memory(error);
+}
+
+/* name is NULL, or makes the string "NAME=VALUE". */
+static int add_string(struct string_list *strings, const char *name, const json_t *value, struct vmm_error *error)
+{
+	char *copy;
+
+	if (!json_is_string(value))
+		return schema_mismatch("a string", value, error);
+	if (asprintf(&copy, "%s%s%s", name ? name : "", name ? "=" : "", json_string_value(value)) < 0)
+		return error_no_memory(error);
+	strings->items[strings->count++] = copy;
+	return 0;
+}
+
+static int add_item(void *strings, json_t *item, struct vmm_error *error)
+{
+	return add_string(strings, NULL, item, error);
+}
+
+int decode_strings(const char *key, json_t *list, struct string_list *strings, struct vmm_error *error)
+{
+	int result = list ? make_room(strings, json_array_size(list), error) : 0;
+
+	return result < 0 ? result : schema_each(key, list, add_item, strings, error);
+}
+
+static int add_variables(json_t *object, struct string_list *strings, struct vmm_error *error)
+{
+	const char *name;
+	json_t *value;
+	int result = make_room(strings, json_object_size(object), error);
+
+	if (result < 0)
+		return result;
+	json_object_foreach(object, name, value) {
+		if (!*name || strchr(name, '='))
+			return error_set(error, EINVAL, "\"%.64s\" cannot be the name of a variable", name);
+		result = add_string(strings, name, value, error);
+		if (result < 0)
+			return schema_within(name, result, error);
+	}
+	return 0;
+}
+
+int decode_environment(json_t *env, struct string_list *strings, struct vmm_error *error)
+{
+	if (!env || json_is_array(env))
+		return decode_strings("env", env, strings, error);
+	if (!json_is_object(env))
+		return schema_within("env", schema_mismatch("an object or a list", env, error), error);
+	return schema_within("env", add_variables(env, strings, error), error);
+}
+
+int open_stream(int *ours, int *theirs, struct vmm_error *error)
+{
+	int ends[2];
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) < 0)
+		return error_errno(error, "cannot make a stream to the sandbox");
+	*ours = ends[0];
+	*theirs = ends[1];
+	return 0;
+}
+
+bool job_has_ended(struct followed_job *followed)
+{
+	if (followed->ended)
+		return true;
+	followed->outcome.size = sizeof(followed->outcome);
+	followed->result = vmm_sandbox_wait(followed->job, 0, &followed->outcome, &followed->error);
+	followed->ended = followed->result != -ETIMEDOUT && followed->result != -EINTR;
+	return followed->ended;
+}
+
+struct pollfd job_end_event(const struct followed_job *followed)
+{
+	return (struct pollfd){ .fd = vmm_sandbox_job_fd(followed->job), .events = POLLIN };
+}
+
+static int check_alone(const struct call *call, struct vmm_error *error)
+{
+	for (size_t i = 0; i < SECTION_COUNT; i++) {
+		const struct section *section = sections[i];
+		bool is_set = section_item(section, call_config(call), 0);
+
+		if (section == &machine_section)
+			is_set = call->api->machine_set;
+		else if (section == &cpu_section)
+			is_set = call_config(call)->cpu;
+		else if (section == &serial_section)
+			is_set = call_config(call)->serial->serial_out_path;
+		if (is_set)
+			return error_set(error, EBUSY, "a sandbox brings its own machine, so %s cannot be set too",
+					 section->key);
+	}
+	return 0;
+}
+
+/* As for `vmm run`; but a jail has only its root. */
+static const char *default_scratch_dir(void)
+{
+	const char *temporary = getenv("TMPDIR");
+	struct stat status;
+
+	if (temporary && *temporary)
+		return temporary;
+	return stat("/var/tmp", &status) < 0 ? "." : NULL;
+}
+
+/* For a key that needs another program. */
+static int require_helper(const struct api *api, const char *key, const char *program, struct vmm_error *error)
+{
+	if (api->may_run_helpers)
+		return 0;
+	return error_field(error, key, EPERM, "the seccomp filter forbids running %s; start vmm with --allow-helpers",
+			   program);
+}
+
+/* The guest stays paused. */
+static int create(struct api *api, struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	int result = options->net == VMM_SANDBOX_NET_USER ? require_helper(api, "net", "passt", error) : 0;
+
+	if (result < 0)
+		return result;
+	if (!options->scratch_dir)
+		options->scratch_dir = default_scratch_dir();
+	options->log = api->options.log;
+	options->thread_start = api->sandbox_hooks.confine_thread;
+	options->paused = true;
+	result = vmm_sandbox_create(options, &api->sandbox, error);
+	if (result < 0 && error->field && strcmp(error->field, "template_dir") == 0)
+		error->field = "template";
+	return result;
+}
+
+/* Every thread is confined before the guest's first instruction. */
+static int start(struct call *call, struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	struct api *api = call->api;
+	int result = create(api, options, error);
+
+	if (!result)
+		result = encoder_start(api->sandbox_hooks.confine_encoder, &api->encoder, error);
+	if (result < 0) {
+		vmm_sandbox_destroy(api->sandbox);
+		api->sandbox = NULL;
+		return result;
+	}
+	vmm_destroy(api->vm);
+	api->vm = vmm_sandbox_vm(api->sandbox);
+	api->sandbox_settings = call->body ? json_incref(call->body) : json_object();
+	api->sandbox_hooks.release_guest(api->vm);
+	metrics_flush(api);
+	return 0;
+}
+
+static int put_section(struct call *call, struct vmm_error *error)
+{
+	struct body body = { .options.size = sizeof(body.options) };
+	AUTO_STRING_LIST struct string_list env = { 0 };
+	AUTO_STRING_LIST struct string_list publish = { 0 };
+	int result = call->body ? schema_decode(sandbox_fields, call->body, &body, error) : 0;
+
+	if (!result)
+		result = decode_environment(body.env, &env, error);
+	if (!result)
+		result = decode_strings("publish", body.publish, &publish, error);
+	if (!result)
+		result = check_alone(call, error);
+	if (result < 0)
+		return result;
+	body.options.env = env.items;
+	body.options.publish = publish.items;
+	return start(call, &body.options, error);
+}
+
+static int put_sandbox(struct call *call, struct vmm_error *error)
+{
+	return put_section(call, error) ?: reply_when_ready(call, error);
+}
+
+static const struct route routes[] = {
+	{ PUT, "/sandbox", put_sandbox, BEFORE_START, MAYBE_SETTINGS, "" },
+	{ DELETE, "/sandbox", stop_sandbox, IN_SANDBOX, QUERY, "" },
+	{ POST, "/sandbox/exec", exec_in_sandbox, IN_SANDBOX, SETTINGS, "" },
+	{ GET, "/sandbox/files", get_sandbox_file, IN_SANDBOX, QUERY, "" },
+	{ PUT, "/sandbox/files", put_sandbox_file, IN_SANDBOX, RAW, "" },
+	{ PUT, "/sandbox/template", put_sandbox_template, IN_SANDBOX, SETTINGS, "" },
+	{ 0 },
+};
+
+const struct section sandbox_section = {
+	.key = "sandbox",
+	.put = put_section,
+	.routes = routes,
+	.stage = STAGE_START,
+	.shown_only_if_set = true,
+};

@@ -1,0 +1,52 @@
+/* What the sandbox's routes share. They are a thin front end to vmm_sandbox_*. */
+#pragma once
+
+#include "api/encoder.h"
+#include "api/exchange.h"
+#include "api/section.h"
+
+#define DEFAULT_GRACE_MS 5000
+
+/* sandbox_exec.c */
+handler_t exec_in_sandbox;
+
+/* sandbox_files.c */
+handler_t get_sandbox_file, put_sandbox_file;
+
+/* sandbox_life.c */
+handler_t reply_when_ready, put_sandbox_template, stop_sandbox;
+
+/* How api->sandbox_stop went, once it has ended. error may quote the guest. */
+int sandbox_stop_result(const struct api *api, struct vmm_error *error);
+
+/* sandbox.c */
+
+/* Copies of strings in a list that ends with NULL, as the library takes them. It starts zeroed. */
+struct string_list {
+	const char **items;
+	size_t count;
+};
+#define AUTO_STRING_LIST __attribute__((cleanup(string_list_free)))
+void string_list_free(struct string_list *strings);
+
+/* list is the value of key, or NULL. */
+int decode_strings(const char *key, json_t *list, struct string_list *strings, struct vmm_error *error);
+
+/* The value of "env": an object, or a list of "NAME=VALUE". */
+int decode_environment(json_t *env, struct string_list *strings, struct vmm_error *error);
+
+/* Makes a stream between a job and us. *theirs is for the library, which duplicates it. */
+int open_stream(int *ours, int *theirs, struct vmm_error *error);
+
+/* A job, and once it has ended, how. */
+struct followed_job {
+	struct vmm_job *job;
+	bool ended;
+	int result;
+	struct vmm_outcome outcome;
+	struct vmm_error error; /* may quote the guest */
+};
+
+/* Does not wait. */
+bool job_has_ended(struct followed_job *followed);
+struct pollfd job_end_event(const struct followed_job *followed);
