@@ -19,6 +19,7 @@ enum seccomp_role {
 	ROLE_SANDBOX_STREAMS, /* the same behind the API, where they need no files */
 	ROLE_SANDBOX_CONTROL, /* ROLE_CONTROL, for a process that serves a sandbox */
 	ROLE_ENCODER,         /* the thread that turns a sandbox's output into JSON */
+	ROLE_CONTAINER,       /* the main thread of a process of vmm-runtime that hears from a guest */
 	ROLE_IMAGE,           /* the process that converts a tarball into an image; needs no ROLE_STARTING */
 	ROLE_IMAGE_DIRECTORY, /* the same for a directory */
 	ROLE_VCPU,

@@ -389,6 +389,17 @@ static const struct rule sandbox_control[] = {
 	END,
 };
 
+/* The main thread of a process that stands for a container's on the host. */
+static const struct rule container[] = {
+	ALLOW(eventfd2, "starting the command"),
+	ALLOW(fcntl, "the same", IS(1, F_DUPFD_CLOEXEC)),
+	IOCTL(TIOCGWINSZ, "the terminal's size"),
+	ALLOW(accept4, "the runtime's other processes"),
+	ALLOW(sendmsg, "giving them a connection to the agent"),
+	ALLOW(rt_sigaction, "ending by the signal that was sent"),
+	END,
+};
+
 static const struct rule starting[] = {
 	ALLOW(memfd_create, "a sandbox's disk, while it is being formatted"),
 	ALLOW(pipe2, "a sandbox's console"),
@@ -432,6 +443,7 @@ const struct role roles[ROLE_COUNT] = {
 	[ROLE_SANDBOX_STREAMS] = { "sandbox-streams", { every_thread, heap, new_threads, other_threads, sandbox, no_files } },
 	[ROLE_SANDBOX_CONTROL] = { "sandbox-control", { every_thread, heap, http, main_thread, share_paths, sandbox_control } },
 	[ROLE_ENCODER] = { "encoder", { every_thread, other_threads, heap, no_files, dispensable, failed_abort } },
+	[ROLE_CONTAINER] = { "container", { every_thread, heap, new_threads, other_threads, sandbox, no_files, container } },
 	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
 	[ROLE_IMAGE_DIRECTORY] = { "image-directory", { every_thread, heap, image, image_directory, dispensable, failed_abort } },
 	[ROLE_VCPU] = { "vcpu", { every_thread, other_threads, vcpu, dispensable, failed_abort, no_heap } },
