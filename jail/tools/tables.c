@@ -392,6 +392,7 @@ static const struct rule sandbox_control[] = {
 /* The main thread of a process that stands for a container's on the host. */
 static const struct rule container[] = {
 	ALLOW(eventfd2, "starting the command"),
+	ALLOW(madvise, "the same", IS(2, MADV_NOHUGEPAGE)),
 	ALLOW(fcntl, "the same", IS(1, F_DUPFD_CLOEXEC)),
 	IOCTL(TIOCGWINSZ, "the terminal's size"),
 	ALLOW(accept4, "the runtime's other processes"),
