@@ -58,15 +58,14 @@ static int open_cgroup(const char *id, struct vmm_error *error)
 	return fd < 0 ? not_running(id, error) : fd;
 }
 
-int container_join(const char *id, uint64_t namespaces, struct vmm_error *error)
+/* Returns the pidfd. */
+static int join(const char *id, uint64_t namespaces, struct vmm_error *error)
 {
-	AUTO_CLOSE int first = namespaces ? open_first(id, error) : -1;
+	AUTO_CLOSE int first = open_first(id, error);
 
-	if (!namespaces)
-		return 0;
-	if (first < 0)
-		return first;
-	return setns(first, (int)namespaces) < 0 ? not_running(id, error) : 0;
+	if (first >= 0 && namespaces && setns(first, (int)namespaces) < 0)
+		return not_running(id, error);
+	return fd_take(&first);
 }
 
 static bool write_file(int folder, const char *name, const char *text)
@@ -177,21 +176,24 @@ void container_end(void)
 	container_remove_upper();
 }
 
-/* Returns the cgroup, and the flags with which the command is to be born in it. */
-static int prepare_birth(struct item *items, uint64_t *flags, struct vmm_error *error)
+/* Returns the cgroup. Gives the flags with which the command is to be born, and the container that it is to enter. */
+static int prepare_birth(struct item *items, uint64_t *flags, int *first, struct vmm_error *error)
 {
 	const struct item *peer = items_find(items, ITEM_PEER);
 	AUTO_CLOSE int cgroup = -1;
+	AUTO_CLOSE int other = -1;
 	int result;
 
-	if (!items_find(items, ITEM_ROOT))
-		return container_join(id_of(items), CLONE_NEWPID, error) ?: open_cgroup(id_of(items), error);
+	if (!items_find(items, ITEM_ROOT)) {
+		*first = join(id_of(items), CLONE_NEWPID, error);
+		return *first < 0 ? *first : open_cgroup(id_of(items), error);
+	}
 	mkdir("/run", 0755);
 	mkdir(CONTAINERS, 0700);
 	cgroup = make_cgroup(items, error);
 	result = cgroup < 0 ? cgroup : container_add_upper(items, error);
 	if (!result && peer)
-		result = container_join(peer->strings[0], peer->n[0] & SHAREABLE, error);
+		result = other = join(peer->strings[0], peer->n[0] & SHAREABLE, error);
 	*flags |= CLONE_NEWNS | (SHAREABLE & ~(peer ? peer->n[0] : 0));
 	return result < 0 ? result : fd_take(&cgroup);
 }
@@ -211,7 +213,8 @@ static int take_report(int socket, int *fds, uint16_t *status, struct vmm_error 
 static int fork_command(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error)
 {
 	uint64_t flags = CLONE_INTO_CGROUP;
-	AUTO_CLOSE int cgroup = prepare_birth(command->settings->items, &flags, error);
+	AUTO_CLOSE int first = -1;
+	AUTO_CLOSE int cgroup = prepare_birth(command->settings->items, &flags, &first, error);
 	struct clone_args arguments = { .flags = flags, .exit_signal = SIGCHLD, .cgroup = (uint32_t)cgroup };
 	int ends[2], pid, result;
 
@@ -221,7 +224,7 @@ static int fork_command(const struct command *command, int *fds, uint16_t *statu
 		return error_errno(error, "the guest cannot make a socket");
 	pid = (int)syscall(SYS_clone3, &arguments, sizeof(arguments));
 	if (!pid)
-		container_become(command, ends[1]);
+		container_become(command, ends[1], first);
 	result = pid < 0 ? error_errno(error, "the guest cannot start a process") : 0;
 	close(ends[1]);
 	if (!result)

@@ -49,10 +49,8 @@ struct report {
 	uint16_t status;
 	struct vmm_error error;
 };
-_Noreturn void container_become(const struct command *command, int report);
-
-/* container.c: enters those namespaces of a container. */
-int container_join(const char *id, uint64_t namespaces, struct vmm_error *error);
+/* first is a pidfd for the container that it is to enter, or -1. */
+_Noreturn void container_become(const struct command *command, int report, int first);
 
 /* interface.c: applies ITEM_LINK and the items that follow it. */
 int interface_set(struct item *items, struct vmm_error *error);

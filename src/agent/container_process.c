@@ -21,9 +21,9 @@
 #include "base/fd.h"
 #include "base/fd_pass.h"
 
-#define REPORT_FD 3
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+enum { REPORT_FD = 3, FIRST_FD, FREE_FD };
 enum { UID, GID, UMASK, OOM_SCORE };
 enum { BOUNDING, PERMITTED, EFFECTIVE, INHERITABLE, AMBIENT };
 
@@ -98,7 +98,7 @@ static int open_streams(struct process *process, bool is_first, struct vmm_error
 
 static int enter(struct process *process, struct vmm_error *error)
 {
-	const uint64_t namespaces = CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+	const int namespaces = CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 	struct item *items = process->items;
 	bool is_first = items_find(items, ITEM_ROOT);
 	int result;
@@ -106,7 +106,7 @@ static int enter(struct process *process, struct vmm_error *error)
 	if (is_first)
 		result = set_namespaces(items, error) ?: container_enter_root(items, error);
 	else
-		result = container_join(items_find(items, ITEM_ID)->strings[0], namespaces, error);
+		result = setns(FIRST_FD, namespaces) < 0 ? error_set(error, ESRCH, "container not running") : 0;
 	if (!result)
 		result = open_streams(process, is_first, error);
 	if (!result && is_first)
@@ -256,7 +256,7 @@ static _Noreturn void execute(const struct process *process)
 	_exit(EXIT_FAILURE);
 }
 
-void container_become(const struct command *command, int report)
+void container_become(const struct command *command, int report, int first)
 {
 	static struct process process;
 	sigset_t go;
@@ -268,9 +268,11 @@ void container_become(const struct command *command, int report)
 	process.report.status = VMM_STATUS_FAILED;
 	/* The container's other processes may see this one, and must not reach the host or the guest's root by it. */
 	prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
-	if (report != REPORT_FD)
-		dup3(report, REPORT_FD, O_CLOEXEC);
-	closefrom(REPORT_FD + 1);
+	first = fcntl(first, F_DUPFD, FREE_FD);
+	dup2(report, REPORT_FD);
+	close(FIRST_FD);
+	dup2(first, FIRST_FD);
+	closefrom(FREE_FD);
 	signal(SIGPIPE, SIG_DFL);
 	sigemptyset(&go);
 	sigaddset(&go, SIGCONT);

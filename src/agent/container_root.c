@@ -66,30 +66,43 @@ void container_remove_upper(void)
 		nftw(layered, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
-/* Makes what a path leads to, through links that lead nowhere yet, as an image's /etc/resolv.conf often does. */
-static int make_target(const char *path, mode_t type, struct vmm_error *error)
+/* Puts a link's contents in place of its name, the last in path. rest is what followed it. */
+static bool follow(char *path, const char *rest)
 {
-	char current[PATH_MAX], link[PATH_MAX];
+	char link[PATH_MAX], joined[PATH_MAX];
+	ssize_t length = readlink(path, link, sizeof(link));
+	int kept = (int)(strrchr(path, '/') + 1 - path);
 
-	snprintf(current, sizeof(current), "%s", path);
-	for (size_t i = 0; i < MAX_LINKS && access(current, F_OK) < 0; i++) {
-		struct place place;
-		int result = place_open(&place, current, PLACE_CREATE | PLACE_FOLLOW, OWNER_CALLER, error);
-		AUTO_CLOSE int parent = result < 0 ? -1 : place.parent;
-		char *name = strrchr(current, '/');
-		ssize_t length;
+	if (length <= 0)
+		return false;
+	errno = ENAMETOOLONG;
+	if (snprintf(joined, PATH_MAX, "%.*s%.*s/%s", *link == '/' ? 0 : kept, path, (int)length, link, rest) >= PATH_MAX)
+		return false;
+	memcpy(path, joined, PATH_MAX);
+	return true;
+}
 
-		if (result < 0)
-			return result;
-		length = readlinkat(parent, place.name, link, sizeof(link) - 1);
-		if (length < 0) {
-			result = type == S_IFDIR ? mkdirat(parent, place.name, 0755)
-						 : mknodat(parent, place.name, S_IFREG | 0644, 0);
-			return result < 0 ? error_errno(error, "the guest cannot make \"%s\"", path) : 0;
+/* Makes what an absolute path leads to, through links that lead nowhere yet, as an image's /etc/resolv.conf may. */
+static int make_target(const char *wanted, mode_t type, struct vmm_error *error)
+{
+	char path[PATH_MAX], *next = path;
+	size_t links = 0;
+
+	if (!access(wanted, F_OK))
+		return 0;
+	snprintf(path, sizeof(path), "%s", wanted);
+	while (*next) {
+		char *end = strchrnul(next + 1, '/'), *rest = end + strspn(end, "/");
+
+		*end = '\0';
+		if (!access(path, F_OK) || !(*rest || type == S_IFDIR ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0))) {
+			*end = *rest ? '/' : '\0';
+			next = end;
+		} else if (errno == EEXIST && links++ < MAX_LINKS && follow(path, rest)) {
+			next = path;
+		} else {
+			return error_errno(error, "the guest cannot make \"%s\"", wanted);
 		}
-		link[length] = '\0';
-		name = *link == '/' || !name ? current : name + 1;
-		snprintf(name, sizeof(current) - (size_t)(name - current), "%s", link);
 	}
 	return 0;
 }
