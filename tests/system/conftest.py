@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -63,6 +65,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--tally", type=Path, help="list each test's outcome in this file; or, if only collecting, its places"
     )
     parser.addoption("--claims", type=Path, help="a folder through which several runs share out the modules")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    """Gives the run a folder of its own. Told to keep nothing, pytest would also remove those of other runs."""
+    if not config.option.basetemp:
+        config.option.basetemp = tempfile.mkdtemp(prefix="vmm-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, config.option.basetemp, ignore_errors=True))
 
 
 def marked_beds(item: pytest.Item, marker: str) -> list[str]:
