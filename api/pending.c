@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "api/firecracker.h"
+
 #define BLOCK_BYTES (16 * KIB) /* of a streamed reply to an HTTP/1.0 client, which cannot take chunks */
 
 struct pending {
@@ -23,6 +25,8 @@ static enum MHD_Result queue(struct MHD_Connection *connection, struct MHD_Respo
 		return MHD_NO;
 	if (reply.body || reply.streams)
 		MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, reply.content_type);
+	if (as_firecracker())
+		MHD_add_response_header(response, MHD_HTTP_HEADER_SERVER, "Firecracker API");
 	if (reply.deprecated)
 		MHD_add_response_header(response, "Deprecation", "true");
 	result = MHD_queue_response(connection, reply.status, response);

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,18 @@ def test_replies_have_only_what_its_schema_has(spawn, firecracker, tmp_path):
         api.put("/serial", {"serial_out_path": tmp_path / "out"})
     assert set(ours.get("/vm/config")) - set(theirs.get("/vm/config")) == {"serial"}
     assert (theirs.get("/")["app_name"], ours.get("/")["app_name"]) == ("Firecracker", "vmm")
+
+
+def test_replies_name_its_server(spawn, firecracker):
+    def head(vm) -> bytes:
+        vm.api.get("/")
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(vm.api.path))
+            connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return connection.makefile("rb").read()
+
+    assert b"\r\nServer: Firecracker API\r\n" in head(spawn(binary=firecracker))
+    assert b"Server" not in head(spawn())
 
 
 @pytest.mark.parametrize(

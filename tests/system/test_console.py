@@ -182,6 +182,12 @@ def test_a_port_that_drops_counts_what_is_over_its_rate(spawn):
     assert vm.console in ("U", "UP")
 
 
+def test_guest_carries_on_when_its_output_reaches_the_limit_on_file_sizes(spawn):
+    vm = spawn(small_config("uart", "mode=flood count=2000"), prefix=["prlimit", "--fsize=1000"])
+    assert vm.wait() == 0 and vm.console == letters(1000)
+    assert "the console's output is lost: File too large" in vm.stderr
+
+
 def test_guest_carries_on_when_its_reader_has_gone(spawn, pipe):
     pipe[0].close()
     assert spawn(small_config("uart", "mode=flood count=1000"), stdout=pipe[1]).wait() == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -236,3 +237,10 @@ def test_a_pool_that_cannot_be_made_leaves_nothing(base):
     flags = ["--create-pool", "all/pool", "--pool-size", 3, *settings("cpu.shares=77", "pids.max=many")]
     assert "many" in refused(*flags)
     assert children(UNIFIED) == children(base / "cpu") == []
+
+
+@pytest.mark.only_on("amd-6.1")
+def test_doctor_suggests_favordynmods_and_its_advice_works():
+    advice = re.search(r"^warning +cgroups: .*run: sudo (mount .*favordynmods.*)$", sh(VMM, "doctor"), re.MULTILINE)
+    sh(*advice[1].split())
+    assert re.search(r"^ok +cgroups$", sh(VMM, "doctor"), re.MULTILINE)

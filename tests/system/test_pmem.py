@@ -91,6 +91,16 @@ def test_a_write_to_a_read_only_image_changes_nothing(reader: Linux, folder: Pat
 
 
 @pytest.mark.linux
+def test_the_driver_gets_its_queue_back_when_it_is_unbound(reader: Linux, folder: Path) -> None:
+    """It frees the ring before it resets the device, and warns if QueueReady does not read as 0 by then."""
+    driver = "/sys/bus/virtio/drivers/virtio_pmem"
+    reader.run("umount /mnt && dmesg -c >/dev/null")
+    reader.run(f"echo virtio0 >{driver}/unbind && [ ! -e /dev/pmem0 ] && ! dmesg | grep WARNING")
+    reader.run(f"echo virtio0 >{driver}/bind && {AWAIT_PMEM}")
+    assert md5(folder / "files/data") in reader.run("mount -t ext4 -o ro,dax /dev/pmem0 /mnt && md5sum /mnt/data")
+
+
+@pytest.mark.linux
 def test_a_full_disk_under_a_sparse_image_holds_the_guest_until_there_is_room(tmp_path: Path) -> None:
     with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=32k", "tmpfs") as folder:
         (image := folder / "image").touch()
@@ -115,7 +125,10 @@ def test_a_writable_image_has_one_owner_and_keeps_its_size(spawn, tmp_path: Path
     owner.api.snapshot(state, memory)
     load = {"snapshot_path": state, "mem_backend": {"backend_type": "File", "backend_path": memory}}
     second = spawn()
-    assert "is locked" in second.api.refused("PUT", "/snapshot/load", load)
+    assert "is locked" in second.api.refused("PUT", "/snapshot/load", load | {"resume_vm": True})
+    paused = spawn()
+    paused.api.put("/snapshot/load", load)
+    assert "is locked" in paused.api.refused("PATCH", "/vm", {"state": "Resumed"})
     owner.close()
 
     os.truncate(image, 6000)

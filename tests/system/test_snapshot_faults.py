@@ -1,6 +1,7 @@
 """A kill, a full disk or a second writer at each system call of a snapshot and of a merge. strace injects them."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -32,7 +33,8 @@ FAULTS = {"kill": "signal=SIGKILL", "term": "signal=SIGTERM", "full": "error=ENO
 # The calls that change a file or its name, or may report that an earlier one failed. A kill before any other call
 # leaves what a kill before the next of these does. With VMM_EVERY_CALL set, every call on a file is tried.
 CALLS = "openat,linkat,rename,unlink,ftruncate,fallocate,pwrite64,fsync,fdatasync,fchmod,flock"
-if os.environ.get("VMM_EVERY_CALL"):
+EVERY_CALL = os.environ.get("VMM_EVERY_CALL")
+if EVERY_CALL:
     CALLS += ",readlink,statx,newfstatat,fstat,fcntl,lseek,pread64,ioctl,close,rt_sigprocmask"
 # As in a jail on a kernel before 6.10, where drafts have their names from the start.
 NO_LINKING = ["-e", "inject=linkat:error=ENOENT:syscall=getpid"]
@@ -41,12 +43,11 @@ NO_LINKING = ["-e", "inject=linkat:error=ENOENT:syscall=getpid"]
 def steps(trace: Path) -> list[tuple[str, int]]:
     """Each call, as its name and number. Of the many that write pages, only the first and last three by default."""
     names = re.findall(r"^(\w+)\(", trace.read_text(), re.MULTILINE)
-    every = os.environ.get("VMM_EVERY_CALL")
     return [
         (name, number)
         for name, count in Counter(names).items()
         for number in range(1, count + 1)
-        if every or name not in ("pwrite64", "fallocate") or min(number - 1, count - number) < 3
+        if EVERY_CALL or name not in ("pwrite64", "fallocate") or min(number - 1, count - number) < 3
     ]
 
 
@@ -109,17 +110,11 @@ def is_tidy(folder: Path) -> bool:
     return sorted(os.listdir(folder)) == ["memory", "state"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "fault", "nameless"),
-    [
-        ("Full", "kill", True),
-        ("Diff", "kill", True),
-        ("Full", "full", True),
-        ("Diff", "full", True),
-        ("Full", "term", False),
-        ("Diff", "kill", False),
-    ],
-)
+SOME_WAYS = [("Full", "kill", True), ("Diff", "full", True), ("Full", "term", False), ("Diff", "kill", False)]
+ALL_WAYS = list(itertools.product(["Full", "Diff"], FAULTS, [True, False]))
+
+
+@pytest.mark.parametrize(("kind", "fault", "nameless"), ALL_WAYS if EVERY_CALL else SOME_WAYS)
 def test_a_fault_at_each_call_of_a_create_leaves_the_old_snapshot_or_the_new(saved, tmp_path, kind, fault, nameless):
     always = [] if nameless else NO_LINKING
     reset(saved, tmp_path)
