@@ -782,8 +782,13 @@ components:
             - {type: object, nullable: true, additionalProperties: {type: string}}
             - {type: array, items: {type: string, description: NAME=VALUE}}
         net: {type: string, enum: [none, user, tap], default: none, description: On the API user needs --allow-helpers.}
+        allow:
+          type: array
+          nullable: true
+          description: All that the guest may reach with user. An empty list allows nothing.
+          items: {type: string, description: "NAME[:PORT] or RANGE[:PORT]", example: "*.example.org:443"}
         allow_private: {<<: *flag, nullable: true}
-        publish: {type: array, nullable: true, items: {type: string, description: "[ADDRESS:]HOST_PORT:GUEST_PORT"}}
+        publish: {type: array, nullable: true, items: {type: string, description: "[ADDRESS:]HOST_PORT:GUEST_PORT[/udp]"}}
         tap: *text
         ip: {<<: *text, example: 10.0.0.2/24}
         gateway: *text

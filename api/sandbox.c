@@ -9,6 +9,7 @@
 struct body {
 	struct vmm_sandbox_options options;
 	json_t *env;
+	json_t *allow;
 	json_t *publish;
 };
 
@@ -34,6 +35,7 @@ static const struct field sandbox_fields[] = {
 	FIELD(vmm_sandbox_options, workdir),
 	FIELD(body, env),
 	FIELD(vmm_sandbox_options, net, .names = net_names),
+	FIELD(body, allow),
 	FIELD(vmm_sandbox_options, allow_private),
 	FIELD(body, publish),
 	FIELD(vmm_sandbox_options, tap),
@@ -218,11 +220,14 @@ static int put_section(struct call *call, struct vmm_error *error)
 {
 	struct body body = { .options.size = sizeof(body.options) };
 	AUTO_STRING_LIST struct string_list env = { 0 };
+	AUTO_STRING_LIST struct string_list allow = { 0 };
 	AUTO_STRING_LIST struct string_list publish = { 0 };
 	int result = call->body ? schema_decode(sandbox_fields, call->body, &body, error) : 0;
 
 	if (!result)
 		result = decode_environment(body.env, &env, error);
+	if (!result)
+		result = decode_strings("allow", body.allow, &allow, error);
 	if (!result)
 		result = decode_strings("publish", body.publish, &publish, error);
 	if (!result)
@@ -230,6 +235,7 @@ static int put_section(struct call *call, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	body.options.env = env.items;
+	body.options.allow = allow.items;
 	body.options.publish = publish.items;
 	return start(call, &body.options, error);
 }
