@@ -169,9 +169,6 @@ static int execute(const struct start *start, struct vmm_error *error)
 	size_t count = 0;
 	void *end;
 
-	if (is_subcommand && start->startup_fd >= 0)
-		return error_set(error, EINVAL, "--daemonize cannot go with `%s`; `run` has --detach",
-				 *jail->arguments);
 	snprintf(startup_fd, sizeof(startup_fd), "%d", start->startup_fd);
 	snprintf(began, sizeof(began), "%" PRIu64, start->began_ns / NS_PER_US);
 	snprintf(parent_cpu, sizeof(parent_cpu), "%" PRIu64, start->parent_cpu_ns / NS_PER_US);

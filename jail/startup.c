@@ -74,12 +74,15 @@ int startup_await(int pipe, pid_t child, bool knows_flag, struct vmm_error *erro
 {
 	char text[sizeof(error->message)];
 	size_t length = 0;
-	ssize_t more;
+	char byte;
 
-	while ((more = read(pipe, text + length, sizeof(text) - 1 - length)) > 0)
-		length += (size_t)more;
-	if (length && text[length - 1] == '\0')
-		return 0;
+	/* Notices may come before the NUL, and a child of the VMM may keep the pipe open after it. */
+	while (read(pipe, &byte, 1) == 1) {
+		if (!byte)
+			return 0;
+		if (length < sizeof(text) - 1)
+			text[length++] = byte;
+	}
 	text[length] = '\0';
 	if (length)
 		return error_set(error, ECHILD, "%.*s", (int)strcspn(text, "\n"), text);

@@ -25,5 +25,5 @@ void startup_done(void);
 /* Whether this executable knows STARTUP_FLAG. Firecracker and our own first release do not. */
 bool startup_is_known_to(int executable);
 
-/* Reads the pipe to its end. If the child does not know the flag, an empty pipe means success. */
+/* Reads the pipe up to a NUL or its end. If the child does not know the flag, an empty pipe means success. */
 int startup_await(int pipe, pid_t child, bool knows_flag, struct vmm_error *error);

@@ -10,6 +10,7 @@
 #include "base/fd.h"
 #include "cli/run/service.h"
 #include "jail/seccomp.h"
+#include "jail/startup.h"
 
 static struct session session = { .listener = LISTENER_NONE };
 
@@ -47,16 +48,25 @@ static int take_name(enum record_output output)
 static int run_detached(void)
 {
 	int status;
-	int parent = service_detach(session.options.name, &status);
 
-	if (parent < 0)
+	if (!service_detach(session.options.name, &status))
 		return status;
 	status = begin(NULL);
 	if (!status && take_name(OUTPUT_KEPT) < 0)
 		status = run_report(&session.error);
 	if (!status)
 		status = session_create(&session);
-	return status ? session_unmount(&session, status) : service_run(&session, parent);
+	return status ? session_unmount(&session, status) : service_run(&session);
+}
+
+/* A jailer that does not wait for the run's end returns once the guest is up. */
+static int create_in_foreground(void)
+{
+	int status = session_create(&session);
+
+	if (!status)
+		startup_done();
+	return status;
 }
 
 static int do_run(void)
@@ -69,7 +79,7 @@ static int do_run(void)
 	/* Many runs may have one hostname, and only the first is reached by it. */
 	if (!status && session.options.is_named)
 		take_name(OUTPUT_FOREGROUND);
-	return session_unmount(&session, status ?: session_create(&session) ?: session_run(&session));
+	return session_unmount(&session, status ?: create_in_foreground() ?: session_run(&session));
 }
 
 static int save_template(void)
@@ -89,7 +99,7 @@ static int save_template(void)
 
 static int do_template(void)
 {
-	int status = begin(session.options.operand) ?: session_create(&session);
+	int status = begin(session.options.operand) ?: create_in_foreground();
 
 	if (status)
 		return status;

@@ -9,22 +9,35 @@
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "jail/startup.h"
 
 #define STOP_WAIT_NS (10 * NS_PER_S) /* after the grace period, for the kills */
 
 /* Opened before the confinement. */
-static int null = -1, started = -1;
+static int parent = -1, null = -1, started = -1;
 
-int service_detach(const char *name, int *status)
+static void open_own_files(void)
 {
-	int ready[2], parent, ending = 0;
+	/* A jail has no /dev/null, but its root fails every read and write. */
+	null = open(access("/dev/null", F_OK) ? "/" : "/dev/null", O_RDONLY | O_CLOEXEC);
+	started = fd_event(NULL);
+}
+
+bool service_detach(const char *name, int *status)
+{
+	int ready[2], ending = 0;
 	pid_t child;
 	char byte;
 
+	/* The jailer has forked already, and its pid file names this process. */
+	if (startup_is_awaited()) {
+		open_own_files();
+		return true;
+	}
 	*status = VMM_STATUS_FAILED;
 	if (pipe2(ready, O_CLOEXEC) < 0 || (child = fork()) < 0) {
 		logger_report("cannot detach: %s", error_text(errno));
-		return -1;
+		return false;
 	}
 	close(ready[child ? 1 : 0]);
 	if (!child) {
@@ -33,24 +46,23 @@ int service_detach(const char *name, int *status)
 		fcntl(parent, F_SETFD, FD_CLOEXEC);
 		closefrom(parent + 1);
 		setsid();
-		/* A jail has no /dev/null, but its root fails every read and write. */
-		null = open(access("/dev/null", F_OK) ? "/" : "/dev/null", O_RDONLY | O_CLOEXEC);
-		started = fd_event(NULL);
-		return parent;
+		open_own_files();
+		return true;
 	}
 	if (read(ready[0], &byte, 1) == 1)
 		*status = puts(name) < 0 ? VMM_STATUS_FAILED : 0;
 	else if (waitpid(child, &ending, 0) > 0 && WIFEXITED(ending) && WEXITSTATUS(ending))
 		*status = WEXITSTATUS(ending);
-	return -1;
+	return false;
 }
 
 /* Tells the parent that the VM is ready, and lets go of all that it could be waiting on. */
-static bool leave_parent(int parent)
+static bool leave_parent(void)
 {
 	for (int i = STDIN_FILENO; i <= STDERR_FILENO; i++)
 		dup2(null, i);
-	return !chdir("/") && write(parent, "", 1) == 1;
+	startup_done();
+	return !chdir("/") && (parent < 0 || write(parent, "", 1) == 1);
 }
 
 static void on_started(UNUSED void *context)
@@ -64,7 +76,7 @@ static int launch(struct session *session, bool keep_output, struct vmm_outcome 
 	struct vmm_command command = session_command(session);
 	int ends[2] = { -1, -1 };
 	int result = keep_output ? listener_open_outputs(&session->listener, ends, &session->error) : 0;
-	struct vmm_job *job;
+	struct vmm_job *job = NULL;
 
 	command.stdout_fd = ends[0];
 	command.stderr_fd = ends[1];
@@ -153,7 +165,7 @@ static int stop(struct session *session)
 	return status;
 }
 
-int service_run(struct session *session, int parent)
+int service_run(struct session *session)
 {
 	struct watch *watch = &session->watch;
 	int status = session_copy_in(session) ?: start_command(session);
@@ -162,7 +174,7 @@ int service_run(struct session *session, int parent)
 		return session_unmount(session, status);
 	session->listener.sandbox = session->sandbox;
 	listener_note(&session->listener, RECORD_RUNNING, -1);
-	if (!leave_parent(parent))
+	if (!leave_parent())
 		return session_unmount(session, VMM_STATUS_FAILED);
 	/* While there is a command, the sandbox's failure ends its job, after the last of its output. */
 	while (watch->command) {

@@ -3,9 +3,9 @@
 
 #include "cli/run/session.h"
 
-/* Forks. In the parent it waits until the VM is ready, prints its name and returns -1 with *status set. In the child it
- * returns the descriptor for service_run. */
-int service_detach(const char *name, int *status);
+/* Forks. In the parent it waits until the VM is ready, prints its name and returns false with *status set. It returns
+ * true in the process that is to keep the VM. */
+bool service_detach(const char *name, int *status);
 
 /* Takes a session whose sandbox has been created. Returns the exit status, when the VM is to end. */
-int service_run(struct session *session, int parent);
+int service_run(struct session *session);
