@@ -1,8 +1,8 @@
-# Programs that use libvmm.a as an embedder does. They need KVM, so system/test_library.py runs them.
+# Programs that use libvmm.a as an embedder does. They need KVM, so system/test_library*.py run them.
 vmm_add_function(actor actor.c)
 target_link_libraries(actor PRIVATE vmm_language)
 
-foreach(name test_embed test_function)
+foreach(name test_embed test_function test_sandbox)
 	add_executable(library_${name} ${name}.c process.c)
 	target_link_libraries(library_${name} PRIVATE vmm_options vmm::vmm ${VMM_CMOCKA})
 	set_target_properties(library_${name} PROPERTIES OUTPUT_NAME ${name})

@@ -46,18 +46,19 @@ def folder(name: bytes, *children: bytes, mode: int = 0o755) -> bytes:
 class Agent:
     def __init__(self, process: subprocess.Popen, connection: socket.socket) -> None:
         self.process, self.connection = process, connection
+        self.stream = connection.makefile("rb")
 
     def send(self, data: bytes) -> None:
         with contextlib.suppress(ConnectionError):  # the host may have heard enough
             self.connection.sendall(data)
 
+    def frames(self) -> Iterator[tuple[int, int, bytes]]:
+        while True:
+            kind, value, length = struct.unpack("<HHI", self.stream.read(8))
+            yield kind, value, self.stream.read(length)
+
     def await_frame(self, wanted: int) -> int:
-        with self.connection.makefile("rb", buffering=0) as stream:
-            while True:
-                kind, value, length = struct.unpack("<HHI", stream.read(8))
-                stream.read(length)
-                if kind == wanted:
-                    return value
+        return next(value for kind, value, _ in self.frames() if kind == wanted)
 
     def finish(self) -> tuple[int, str]:
         return self.process.wait(TIMEOUT), self.process.stderr.read().decode()
@@ -76,6 +77,7 @@ def agent(tmp_path: Path) -> Iterator[Callable[..., Agent]]:
             client.recv(1)
             socket.send_fds(client, [bytes(24)], [theirs.fileno()])
         fake = Agent(process, ours)
+        stack.enter_context(fake.stream)
         fake.send(frame(HELLO, version, struct.pack("<Q", FEATURES)))
         return fake
 
@@ -231,6 +233,27 @@ def test_nothing_half_written_is_left_after_kill_9(agent, outside):
     wait_until(lambda: list(work.glob(".vmm-*/.vmm-*")), "the copy to begin")
     fake.process.kill()
     wait_until(lambda: not os.listdir(work), "the stage to go")
+
+
+def test_files_that_change_during_a_copy_do_not_end_it(agent, outside):
+    tree = outside.parent / "work/tree"
+    tree.mkdir()
+    for name in "abcde":
+        (tree / name).write_bytes(bytes(4 << 20))
+    _, vanishes, becomes_link, becomes_fifo, stays = os.listdir(tree)
+    # The sender has now listed the directory, and is held up in its first file. The agent sends with the same code.
+    fake = agent("--copy-in", "tree")
+    fake.await_frame(FILE)
+    for name in vanishes, becomes_link, becomes_fifo:
+        (tree / name).unlink()
+    (tree / becomes_link).symlink_to("elsewhere")
+    os.mkfifo(tree / becomes_fifo)
+    names = []
+    for kind, _, payload in fake.frames():
+        names += [payload[16:].split(b"\0")[0].decode()] if kind in (FILE, LINK) else []
+        if kind == START:
+            break
+    assert names == [becomes_link, stays]
 
 
 def test_signals_for_the_command_leave_a_copy_alone(agent, outside):
