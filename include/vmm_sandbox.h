@@ -58,6 +58,9 @@ struct vmm_sandbox_options {
 	/* The default root and kernel are rootfs.img and vmlinux in ../share/vmm or guest, seen from the running
 	 * executable's directory, or else in /usr/local/share/vmm or /usr/share/vmm. */
 	const char *root; /* an erofs or ext4 image, or a directory; it is never written */
+	/* In place of root: the file of a container image, as `vmm image pull` prints it or `vmm image build` makes it.
+	 * Its user and directory become the defaults, as in Docker. See also vmm_sandbox_image_command. */
+	const char *image;
 	const char *kernel;
 	const char *kernel_args;
 	uint64_t memory_mib;    /* 48 or more; 0 means 512 */
@@ -163,10 +166,20 @@ struct vmm_command {
 	uint16_t columns;
 	bool tty;        /* give it a terminal, on which stderr joins stdout */
 	bool background; /* give it no streams, and end the job as soon as it has been executed */
+	/* Make it process 1 of a PID namespace, as Docker does. It then gets only the signals that it handles. Commands
+	 * that start while it runs join that namespace, and are killed when it exits. */
+	bool process_one;
 };
 /* The job ends once the command has exited and its output is written. What it leaves in the background lives on. */
 int vmm_sandbox_spawn(struct vmm_sandbox *sandbox, const struct vmm_command *command, struct vmm_job **job,
 		      struct vmm_error *error);
+
+/* Makes the argv that `docker run` would execute: the image's entry point, then the arguments or, if there are none,
+ * the image's command. entrypoint, unless it is NULL, replaces the image's entry point and drops its command; "" stands
+ * for none. A sandbox that is attached, or has a plain root, counts as an image with neither. *argv may be empty. It is
+ * one allocation, yours to free. */
+int vmm_sandbox_image_command(const struct vmm_sandbox *sandbox, const char *entrypoint, const char *const *arguments,
+			      char ***argv, struct vmm_error *error);
 
 enum vmm_copy_kind {
 	VMM_COPY_PATH,   /* the file or directory host_path. No link is followed below the current directory. */

@@ -14,6 +14,7 @@ _vmm_candidates() {
 	,*) echo run template exec cp ps logs wait stop image jail snapshot doctor ;;
 	*,--net) echo none user tap: ;;
 	*,--root-device) echo auto pmem block ;;
+	*,--pull) echo missing always never ;;
 	image,image) echo build pull list remove ;;
 	snapshot,snapshot) echo inspect merge ;;
 	exec,exec | stop,* | logs,* | wait,*) "$vmm" ps --quiet 2>/dev/null ;;

@@ -22,15 +22,23 @@ int root_link_streams(struct vmm_error *error);
 /* identity.c: gives a new VM or clone its randomness, time, name and network. */
 int identity_set(const struct agent_machine *machine, struct vmm_error *error);
 
+/* etc.c: hosts, hostname, resolv.conf and mtab. The first runs once, at the boot; the second in each clone too. */
+void etc_prepare(bool is_container);
+void etc_describe(const struct agent_machine *machine);
+
+/* limits.c: sets the resource limits that every process inherits, and the sysctls. */
+void limits_set(void);
+
 /* user.c */
 struct user {
 	struct owner id;
 	size_t group_count;
-	gid_t groups[64];
+	gid_t groups[256];
 };
 
-/* Looks up USER[:GROUP] in the image, and sets HOME, USER and LOGNAME where they are not set. */
-int user_find(const char *text, struct user *user, struct vmm_error *error);
+/* Looks up USER[:GROUP] in the image, and sets HOME where it is not set. Outside a container, so are USER and LOGNAME.
+ */
+int user_find(const char *text, bool is_container, struct user *user, struct vmm_error *error);
 
 /* The home directory in /etc/passwd, or else "/". It holds until the next look-up. */
 const char *user_home(uid_t uid);
@@ -40,6 +48,8 @@ const char *user_home(uid_t uid);
 /* In memory that all sessions share. The defaults are what the image and the prepare request chose. */
 struct shared {
 	_Atomic bool is_stopping;
+	_Atomic pid_t process_one; /* the last command that was made one, or 0 */
+	bool is_container;         /* the root is a container image, and Docker's rules apply where ours differ */
 	char user[256];
 	char workdir[PATH_MAX];
 	struct mount_table mounts;
@@ -59,6 +69,7 @@ struct settings {
 	struct words environment, arguments, patterns;
 	struct item *items; /* of a container; then the environment is the whole one, and there are no defaults */
 	bool mirror;
+	bool is_process_one;
 	bool become_defaults;
 	bool are_applied;
 	struct user user; /* once they are applied */
@@ -91,9 +102,22 @@ int cgroup_watch(void);
 
 void cgroup_remove(void);
 
+/* process_one.c */
+struct process_one {
+	bool is_wanted; /* the new command is to be one */
+	int fd;         /* else a pidfd of the one that it joins, or -1 */
+	char workdir[PATH_MAX];
+};
+
+/* Before the clone, for which it returns the flags; then in the child, where false comes with errno; then after it. */
+uint64_t process_one_begin(struct process_one *one, bool is_wanted, const struct shared *shared);
+bool process_one_enter(const struct process_one *one);
+void process_one_end(struct process_one *one, pid_t child, struct shared *shared);
+
 /* launch.c */
 struct command {
 	const struct settings *settings;
+	struct shared *shared;
 	enum start_mode mode;
 	struct winsize size;
 };

@@ -1,4 +1,3 @@
-#include <arpa/inet.h>
 #include <fcntl.h>
 #include <net/if.h>
 #include <net/if_arp.h>
@@ -29,34 +28,6 @@ static int reseed(const struct agent_machine *machine, struct vmm_error *error)
 	if (ioctl(fd, RNDADDENTROPY, &entropy) < 0 || ioctl(fd, RNDRESEEDCRNG) < 0)
 		return error_errno(error, "the guest cannot reseed its random numbers");
 	return 0;
-}
-
-/* An image may have a link there, into a /run that nothing fills. */
-static int replace_file(const char *path)
-{
-	unlink(path);
-	return open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
-}
-
-/* The files are a courtesy: an image need not have an /etc. */
-static void write_hostname(const char *hostname)
-{
-	AUTO_CLOSE int name = replace_file("/etc/hostname");
-	AUTO_CLOSE int hosts = open("/etc/hosts", O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
-
-	dprintf(name, "%s\n", hostname);
-	dprintf(hosts, "%s\n127.0.1.1 %s\n", lseek(hosts, 0, SEEK_END) ? "" : "127.0.0.1 localhost\n::1 localhost",
-		hostname);
-}
-
-static void write_resolver(const struct agent_network *network)
-{
-	AUTO_CLOSE int fd = replace_file("/etc/resolv.conf");
-	char text[INET6_ADDRSTRLEN];
-
-	dprintf(fd, "nameserver %s\n", inet_ntop(AF_INET, &network->dns, text, sizeof(text)));
-	if (!IN6_IS_ADDR_UNSPECIFIED(&network->dns6))
-		dprintf(fd, "nameserver %s\n", inet_ntop(AF_INET6, &network->dns6, text, sizeof(text)));
 }
 
 static struct sockaddr socket_address(struct in_addr address)
@@ -134,8 +105,6 @@ static int configure_network(const struct agent_network *network, struct vmm_err
 	if (!configure_link(fd, network) || (network->address.s_addr && !configure_ipv4(fd, network)) ||
 	    (!IN6_IS_ADDR_UNSPECIFIED(&network->address6) && !configure_ipv6(network)))
 		return error_errno(error, "the guest cannot configure " INTERFACE);
-	if (network->dns.s_addr)
-		write_resolver(network);
 	return 0;
 }
 
@@ -145,6 +114,6 @@ int identity_set(const struct agent_machine *machine, struct vmm_error *error)
 
 	if (clock_settime(CLOCK_REALTIME, &now) < 0 || sethostname(machine->hostname, strlen(machine->hostname)) < 0)
 		return error_errno(error, "the guest cannot set its time and name");
-	write_hostname(machine->hostname);
+	etc_describe(machine);
 	return reseed(machine, error) ?: configure_network(&machine->network, error);
 }

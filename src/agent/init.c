@@ -1,5 +1,5 @@
 /*
- * Process 1 of the guest, started from the initrd as: init IMAGE_DEVICE FILE_SYSTEM
+ * Process 1 of the guest, started from the initrd as: init root|container IMAGE_DEVICE FILE_SYSTEM
  *
  * It assembles the root, calls the host, and from then on only forks a session for each connection. The kernel reaps
  * its children, orphans included, because it ignores SIGCHLD.
@@ -9,7 +9,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,18 +18,21 @@
 #include "agent/agent.h"
 #include "base/fd.h"
 
-/* An image that was made from a container's has that one's environment here. */
+/* An image that was made from a container's has that one's environment here. A NUL stands for a newline. */
 static void load_environment(struct shared *shared)
 {
 	FILE *file = fopen("/etc/vmm/env", "re");
 	AUTO_FREE char *line = NULL;
 	size_t size = 0;
+	ssize_t length;
 
 	settings_add_default(shared, "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", NULL);
 	if (!file)
 		return;
-	while (getline(&line, &size, file) > 0) {
-		line[strcspn(line, "\n")] = '\0';
+	while ((length = getline(&line, &size, file)) > 0) {
+		for (char *c = line; c < line + length; c++)
+			if (*c == '\n' || *c == '\0')
+				*c = *c ? '\0' : '\n';
 		if (strchr(line, '='))
 			settings_add_default(shared, line, NULL);
 	}
@@ -43,10 +45,11 @@ static void prepare_for_sessions(struct shared *shared)
 
 	/* When memory runs out it is the command that must go, not the session that reports its end. */
 	dprintf(score, "-1000");
-	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 1024, 1048576 });
+	limits_set();
 	signal(SIGCHLD, SIG_IGN);
 	signal(SIGPIPE, SIG_IGN);
 	umask(022);
+	etc_prepare(shared->is_container);
 	load_environment(shared);
 }
 
@@ -86,7 +89,7 @@ int main(int argc, char **argv)
 	int first = -1;
 	struct vmm_error error;
 
-	if (getpid() != 1 || argc < 3) {
+	if (getpid() != 1 || argc < 4) {
 		fputs("vmm-agent: only the kernel of a sandbox starts this program\n", stderr);
 		return 1;
 	}
@@ -101,6 +104,7 @@ int main(int argc, char **argv)
 		session_serve(first, shared, &error);
 		return 1;
 	}
+	shared->is_container = !strcmp(argv[argc - 3], "container");
 	prepare_for_sessions(shared);
 	fork_session(listener, first, shared);
 	for (;;) {

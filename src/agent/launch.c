@@ -14,6 +14,7 @@
 
 struct child {
 	const struct command *command;
+	struct process_one one;
 	int fds[STREAM_COUNT]; /* its ends */
 	int error;             /* set by the child, which shares our memory until it executes */
 };
@@ -82,7 +83,8 @@ static void become_command(struct child *child)
 		dup2(child->fds[i], i);
 	if (child->command->mode == START_TERMINAL)
 		ioctl(STDIN_FILENO, TIOCSCTTY, 0);
-	if (!setgroups(user->group_count, user->groups) && !setgid(user->id.gid) && !setuid(user->id.uid))
+	if (process_one_enter(&child->one) && !setgroups(user->group_count, user->groups) && !setgid(user->id.gid) &&
+	    !setuid(user->id.uid))
 		execvp(settings->arguments.items[0], settings->arguments.items);
 	child->error = errno;
 	_exit(VMM_STATUS_CANNOT_EXECUTE);
@@ -90,12 +92,12 @@ static void become_command(struct child *child)
 
 /* Moving a process into a cgroup waits for an RCU grace period, so the child is born there. That takes clone3, which
  * the C library does not wrap. Returns the pid or a negative errno. */
-static long clone_into_cgroup(struct child *child)
+static long clone_into_cgroup(struct child *child, uint64_t flags)
 {
 	static _Alignas(16) char stack[4 * MIB]; /* execvp copies a script's arguments onto it */
 	int cgroup = cgroup_directory();
 	struct clone_args arguments = {
-		.flags = CLONE_VM | CLONE_VFORK | (cgroup < 0 ? 0 : CLONE_INTO_CGROUP),
+		.flags = flags | CLONE_VM | CLONE_VFORK | (cgroup < 0 ? 0 : CLONE_INTO_CGROUP),
 		.exit_signal = SIGCHLD,
 		.stack = (uintptr_t)stack,
 		.stack_size = sizeof(stack),
@@ -114,12 +116,15 @@ int launch(const struct command *command, int *fds, uint16_t *status, struct vmm
 {
 	const char *program = command->settings->arguments.items[0];
 	struct child child = { .command = command };
+	uint64_t flags;
 	int pid;
 
 	signal(SIGCHLD, SIG_DFL);
 	if (!launch_streams(command, command->settings->user.id.uid, child.fds, fds))
 		return error_errno(error, "the guest cannot open the command's streams");
-	pid = (int)clone_into_cgroup(&child);
+	flags = process_one_begin(&child.one, command->settings->is_process_one, command->shared);
+	pid = (int)clone_into_cgroup(&child, flags);
+	process_one_end(&child.one, pid, command->shared);
 	if (pid < 0)
 		return error_set(error, -pid, "the guest cannot start a process: %s", error_text(-pid));
 	for (int i = 0; i < STREAM_COUNT; i++)

@@ -55,7 +55,8 @@ enum {
 	FEATURE_SERVICES = 1 << 3, /* STARTED, TERMINATE and STOP */
 	FEATURE_MOUNTS = 1 << 4,
 	FEATURE_CONTAINERS = 1 << 5, /* ITEM and CHANGE */
-	FEATURES_KNOWN = (1 << 6) - 1,
+	FEATURE_PROCESS_ONE = 1 << 6,
+	FEATURES_KNOWN = (1 << 7) - 1,
 };
 
 /* What each frame holds in its value, and in its payload. A string includes its NUL. */
@@ -92,6 +93,7 @@ enum frame_type {
 	FRAME_MOUNTS,    /* their number; a struct agent_mount for each, in the order of their paths */
 	FRAME_ITEM,      /* see items.h */
 	FRAME_CHANGE,
+	FRAME_PROCESS_ONE, /* a setting: the command gets a PID namespace */
 	FRAME_TYPE_LIMIT,
 };
 

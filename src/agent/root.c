@@ -53,8 +53,9 @@ static int mount_layers(const char *image, const char *type, struct vmm_error *e
 		return result;
 	if (mkdir("/scratch/upper", 0755) < 0 || mkdir("/scratch/work", 0700) < 0)
 		return error_errno(error, "the guest cannot write to its scratch disk");
+	/* With xino all files have one device number, which `du -x` and `find -xdev` rely on. */
 	return mount_at("overlay", "/root", "overlay", MS_NOATIME,
-			"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on", error);
+			"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,xino=on", error);
 }
 
 int root_link_streams(struct vmm_error *error)
@@ -85,7 +86,6 @@ static int mount_system(struct vmm_error *error)
 		{ "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, NULL, false },
 		{ "/dev/mqueue", "mqueue", PLAIN, NULL, true },
 		{ "/proc", "proc", PLAIN, NULL, false },
-		{ "/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755", false },
 		{ "/sys", "sysfs", PLAIN, NULL, false },
 		{ "/sys/fs/cgroup", "cgroup2", PLAIN, NULL, true },
 	};
@@ -97,7 +97,12 @@ static int mount_system(struct vmm_error *error)
 		if (result < 0 && !mounts[i].optional)
 			return result;
 	}
+	/* As udev leaves them on a host. */
+	chmod("/dev/fuse", 0666);
+	chmod("/dev/net/tun", 0666);
 	mkdir("/tmp", 01777);
+	/* It is no tmpfs, which would hide the directories that an image has made there for its services. */
+	mkdir("/run", 0755);
 	mkdir("/run/lock", 01777);
 	return root_link_streams(error);
 }

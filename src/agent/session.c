@@ -38,7 +38,7 @@ static int set_mounts(struct session *session, const struct frame *frame)
 	struct user user = { 0 };
 
 	/* A user who is unknown is reported with the other settings, by when /etc/passwd may be a share. */
-	if (*name && user_find(name, &user, NULL) < 0)
+	if (*name && user_find(name, session->shared->is_container, &user, NULL) < 0)
 		user.id = (struct owner){ 0 };
 	return mounts_set(&session->shared->mounts, frame, user.id, &session->error);
 }
@@ -73,7 +73,7 @@ static int copy(struct session *session, const struct frame *frame)
 
 static int start(struct session *session, const struct frame *frame)
 {
-	struct command command = { .settings = &session->settings, .mode = frame->value };
+	struct command command = { .settings = &session->settings, .shared = session->shared, .mode = frame->value };
 
 	if (!frame_copy(frame, &command.size, sizeof(command.size)))
 		return -EPROTO;

@@ -63,6 +63,9 @@ int settings_take(struct settings *settings, const struct frame *frame, struct v
 	case FRAME_MIRROR:
 		settings->mirror = true;
 		return 0;
+	case FRAME_PROCESS_ONE:
+		settings->is_process_one = true;
+		return 0;
 	default:
 		return 1;
 	}
@@ -81,9 +84,12 @@ static int keep_as_defaults(const struct settings *settings, struct shared *shar
 
 static int set_environment(const struct settings *settings, struct shared *shared, struct vmm_error *error)
 {
+	char hostname[HOST_NAME_MAX + 1];
 	bool failed = false;
 
 	clearenv();
+	if (shared->is_container && !gethostname(hostname, sizeof(hostname)))
+		failed = setenv("HOSTNAME", hostname, 1) != 0;
 	for (size_t at = 0; at < shared->environment_size; at += strlen(shared->environment + at) + 1)
 		failed |= putenv(shared->environment + at) != 0;
 	for (size_t i = 0; i < settings->environment.count; i++)
@@ -100,9 +106,9 @@ static bool is_mount_point(const char *path)
 
 /* The working directory is the user's if it is made for them, or is the one that we chose. A share or a
  * volume keeps its owner. */
-static int enter_workdir(const char *path, struct owner owner, struct vmm_error *error)
+static int enter_workdir(const char *path, bool is_container, struct owner owner, struct vmm_error *error)
 {
-	bool is_ours = owner.uid && !strcmp(path, DEFAULT_WORKDIR) && !is_mount_point(path);
+	bool is_ours = owner.uid && !is_container && !strcmp(path, DEFAULT_WORKDIR) && !is_mount_point(path);
 	struct place place;
 
 	if (chdir(path) < 0) {
@@ -131,9 +137,11 @@ int settings_apply(struct settings *settings, struct shared *shared, struct vmm_
 	settings->are_applied = true;
 	result = set_environment(settings, shared, error);
 	if (!result)
-		result = user_find(settings->user_name ? settings->user_name : user, &settings->user, error);
+		result = user_find(settings->user_name ? settings->user_name : user, shared->is_container,
+				   &settings->user, error);
 	if (!result)
-		result = enter_workdir(settings->workdir ? settings->workdir : workdir, settings->user.id, error);
+		result = enter_workdir(settings->workdir ? settings->workdir : workdir, shared->is_container,
+				       settings->user.id, error);
 	if (!result && settings->become_defaults)
 		result = keep_as_defaults(settings, shared, error);
 	return result;

@@ -42,25 +42,48 @@ const char *user_home(uid_t uid)
 	return account ? account->pw_dir : "/";
 }
 
-/* Sets the group that is named, or else adds those of which member is one. Returns whether there was such a name. */
-static bool read_groups(const char *name, const char *member, struct user *user)
+static bool find_group(const char *name, gid_t *id)
 {
 	FILE *file = fopen("/etc/group", "re");
 	const struct group *group;
-	bool found = false;
 
 	if (!file)
 		return false;
-	while (!found && (group = fgetgrent(file))) {
-		found = name && !strcmp(group->gr_name, name);
-		if (found)
-			user->id.gid = group->gr_gid;
-		for (char **other = group->gr_mem; member && *other; other++)
-			if (!strcmp(*other, member) && user->group_count < ARRAY_SIZE(user->groups))
-				user->groups[user->group_count++] = group->gr_gid;
+	while ((group = fgetgrent(file)) && strcmp(group->gr_name, name) != 0)
+		;
+	fclose(file);
+	if (group)
+		*id = group->gr_gid;
+	return group != NULL;
+}
+
+static bool has_member(const struct group *group, const char *name)
+{
+	for (char **member = group->gr_mem; *member; member++)
+		if (!strcmp(*member, name))
+			return true;
+	return false;
+}
+
+static int add_memberships(const char *name, struct user *user, struct vmm_error *error)
+{
+	FILE *file = fopen("/etc/group", "re");
+	const struct group *group;
+	int result = 0;
+
+	if (!file)
+		return 0;
+	while (!result && (group = fgetgrent(file))) {
+		if (group->gr_gid == user->id.gid || !has_member(group, name))
+			continue;
+		if (user->group_count < ARRAY_SIZE(user->groups))
+			user->groups[user->group_count++] = group->gr_gid;
+		else
+			result = error_set(error, E2BIG, "--user: \"%s\" is in more than %zu groups", name,
+					   user->group_count);
 	}
 	fclose(file);
-	return found;
+	return result;
 }
 
 /* Tools keep their caches there, so a user whom the image gives no home gets one. */
@@ -85,7 +108,7 @@ static void set_home(const struct passwd *account, struct owner id)
 	close(place.parent);
 }
 
-int user_find(const char *text, struct user *user, struct vmm_error *error)
+int user_find(const char *text, bool is_container, struct user *user, struct vmm_error *error)
 {
 	AUTO_FREE char *copy = strdup(text);
 	char *group = copy;
@@ -94,22 +117,25 @@ int user_find(const char *text, struct user *user, struct vmm_error *error)
 
 	if (!name)
 		return error_no_memory(error);
+	/* As in Docker, either half may be empty. */
+	name = *name ? name : "0";
+	group = group && *group ? group : NULL;
 	account = find_account(name);
 	*user = (struct user){ 0 };
-	if (account) {
-		user->id.uid = account->pw_uid;
-		user->id.gid = account->pw_gid;
+	if (account)
+		user->id = (struct owner){ account->pw_uid, account->pw_gid };
+	else if (parse_id(name, &user->id.uid))
+		user->id.gid = is_container ? 0 : user->id.uid; /* many images give their files to group 0 for this */
+	else
+		return error_set(error, ENOENT, "--user: the image's /etc/passwd has no \"%s\"; give a number", name);
+	if (group && !parse_id(group, &user->id.gid) && !find_group(group, &user->id.gid))
+		return error_set(error, ENOENT, "--user: the image's /etc/group has no \"%s\"; give a number", group);
+	if (account && !is_container) {
 		setenv("USER", account->pw_name, 0);
 		setenv("LOGNAME", account->pw_name, 0);
-	} else if (parse_id(name, &user->id.uid)) {
-		user->id.gid = user->id.uid;
-	} else {
-		return error_set(error, ENOENT, "--user: the image's /etc/passwd has no \"%s\"; give a number", name);
 	}
-	if (group && !parse_id(group, &user->id.gid) && !read_groups(group, NULL, user))
-		return error_set(error, ENOENT, "--user: the image's /etc/group has no \"%s\"; give a number", group);
-	if (!group && account && user->id.uid)
-		read_groups(NULL, account->pw_name, user);
 	set_home(account, user->id);
-	return 0;
+	/* So that a setgid program cannot shed the user's own group. */
+	user->groups[user->group_count++] = user->id.gid;
+	return account && !group ? add_memberships(account->pw_name, user, error) : 0;
 }

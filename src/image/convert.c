@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/image_label.h"
 #include "image/erofs.h"
 #include "image/tar.h"
 
@@ -20,16 +21,20 @@ static int finish(struct blocks *blocks, struct vmm_error *error)
 
 static int write_label(const struct flattening *work, struct vmm_error *error)
 {
+	AUTO_FREE char *text = NULL;
 	struct image_label label;
-	int result;
+	size_t size = 0;
+	int result = image_settings_encode(&work->settings, &text, &size, error);
 
+	if (result < 0)
+		return result;
 	memset(&label, 0, sizeof(label));
 	strcpy(label.magic, IMAGE_LABEL_MAGIC);
 	strcpy(label.id, work->id);
-	label.config_offset = work->blocks->end;
-	label.config_size = work->config.size;
-	work->blocks->end += label.config_size;
-	result = blocks_write(work->blocks, work->config.text, label.config_size, label.config_offset, error);
+	label.settings_offset = work->blocks->end;
+	label.settings_size = size;
+	work->blocks->end += size;
+	result = blocks_write(work->blocks, text, size, label.settings_offset, error);
 	return result ?: blocks_write(work->blocks, &label, sizeof(label), 0, error);
 }
 
@@ -47,6 +52,7 @@ static int convert_image(const struct conversion *conversion, const struct bundl
 
 	result = result ?: erofs_write(blocks, &pool, work.root, error);
 	result = result ?: write_label(&work, error);
+	image_settings_free(&work.settings);
 	bundle_json_free(&work.config);
 	return result;
 }

@@ -127,9 +127,24 @@ static int add_environment(struct flattening *work, const char *const *variables
 	return result ?: tree_add(work->pool, directory, "env", file, error);
 }
 
+/* Docker mounts an empty directory at each, so an image need not have made them. */
+static int add_volumes(struct flattening *work, struct vmm_error *error)
+{
+	const char *path;
+	const json_t *unused;
+
+	json_object_foreach(work->settings.volumes, path, unused) {
+		struct inode *found = tree_find(work->root, work->root, path);
+		int result = found ? 0 : tree_make_directories(work->pool, work->root, path, &found, error);
+
+		if (result < 0)
+			return error_prefix(error, result, "its volume \"%.100s\"", path);
+	}
+	return 0;
+}
+
 int flatten(struct flattening *work, const struct bundle *bundle, const char *tag, struct vmm_error *error)
 {
-	AUTO_IMAGE_SETTINGS struct image_settings settings = { 0 };
 	struct manifest manifest = { 0 };
 	int result = manifest_find(bundle, tag, &manifest, error);
 	AUTO_FREE UNUSED struct blob *layers = manifest.layers;
@@ -139,7 +154,7 @@ int flatten(struct flattening *work, const struct bundle *bundle, const char *ta
 			 ?: bundle_load(bundle, manifest.config.name, blob_digest(&manifest.config), &work->config,
 					error);
 	result = result ?: manifest_check_platform(work->config.json, error);
-	result = result ?: image_settings_parse(work->config.json, &settings, error);
+	result = result ?: image_settings_parse(work->config.json, &work->settings, error);
 	result = result ?: check_diff_ids(diff_ids(work), manifest.layer_count, error);
 	result = result ?: measure(bundle, &manifest, work->progress, error);
 	if (result < 0)
@@ -148,5 +163,6 @@ int flatten(struct flattening *work, const struct bundle *bundle, const char *ta
 	sha256_update(&id, work->config.size, (const uint8_t *)work->config.text);
 	result = add_layers(work, bundle, &manifest, &id, error);
 	sha256_finish_hex(&id, work->id);
-	return result ?: add_environment(work, settings.environment, error);
+	result = result ?: add_volumes(work, error);
+	return result ?: add_environment(work, work->settings.environment, error);
 }

@@ -3,6 +3,7 @@
 
 #include "image/blocks.h"
 #include "image/bundle.h"
+#include "image/digest.h"
 #include "image/settings.h"
 
 struct image_progress {
@@ -15,8 +16,9 @@ struct flattening {
 	struct inode *root;
 	struct image_progress *progress;
 
-	/* Results. The caller frees the configuration, even after a failure. */
+	/* Results. The caller frees the configuration and the settings, even after a failure. */
 	struct bundle_json config;
+	struct image_settings settings;
 	char id[SHA256_HEX_SIZE];
 };
 

@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 
 #include "base/fd.h"
+#include "base/image_label.h"
 #include "image/build.h"
 #include "image/cache.h"
-#include "image/settings.h"
 #include "image/skopeo.h"
 
 /* A directory changes when the file that lists its images does. */

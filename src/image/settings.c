@@ -1,10 +1,9 @@
 #include "image/settings.h"
 
-#include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 
-#include "base/fd.h"
-#include "image/limits.h"
+#include "base/image_label.h"
 
 static int parse_text(const json_t *value, const char *key, const char **text, struct vmm_error *error)
 {
@@ -45,48 +44,35 @@ int image_settings_parse(json_t *config, struct image_settings *settings, struct
 	int result = parse_optional(object, "User", &settings->user, error);
 
 	settings->owner = json_incref(config);
+	settings->volumes = json_object_get(object, "Volumes");
 	result = result ?: parse_optional(object, "WorkingDir", &settings->workdir, error);
 	result = result ?: parse_list(object, "Entrypoint", &settings->entrypoint, error);
 	result = result ?: parse_list(object, "Cmd", &settings->command, error);
 	return result ?: parse_list(object, "Env", &settings->environment, error);
 }
 
-int image_label_read(int fd, struct image_label *label, struct vmm_error *error)
+static void put_words(FILE *stream, enum image_key key, const char *const *words)
 {
-	if (fd_read_at(fd, label, sizeof(*label), 0) < 0 ||
-	    memcmp(label->magic, IMAGE_LABEL_MAGIC, sizeof(label->magic)))
-		return error_set(error, EINVAL,
-				 "it is no container image; for a root file system, use vmm image build and --root");
-	if (label->config_size > IMAGE_MOST_JSON || label->id[SHA256_HEX_SIZE - 1] ||
-	    strspn(label->id, "0123456789abcdef") != SHA256_HEX_SIZE - 1)
-		return error_set(error, EINVAL, "its label is damaged");
-	return 0;
+	for (; *words; words++)
+		fprintf(stream, "%c%s%c", key, *words, '\0');
 }
 
-static int read_config(int fd, struct image_settings *settings, struct vmm_error *error)
+int image_settings_encode(const struct image_settings *settings, char **text, size_t *size, struct vmm_error *error)
 {
-	AUTO_FREE char *text = NULL;
-	json_auto_t *config = NULL;
-	struct image_label label;
-	int result = image_label_read(fd, &label, error);
+	const char *workdir = settings->workdir ? settings->workdir : "/";
+	FILE *stream = open_memstream(text, size);
+	bool failed;
 
-	if (result < 0)
-		return result;
-	text = malloc(label.config_size + 1);
-	if (!text)
+	if (!stream)
 		return error_no_memory(error);
-	if (!fd_read_at(fd, text, label.config_size, label.config_offset))
-		config = json_loadb(text, label.config_size, JSON_ALLOW_NUL, NULL);
-	if (!config)
-		return error_set(error, EINVAL, "its configuration is damaged");
-	return image_settings_parse(config, settings, error);
-}
-
-int image_settings_read(const char *path, struct image_settings *settings, struct vmm_error *error)
-{
-	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, error);
-
-	return fd < 0 ? fd : error_prefix(error, read_config(fd, settings, error), "\"%s\"", path);
+	fprintf(stream, "%c%s%s%c", IMAGE_KEY_WORKDIR, *workdir == '/' ? "" : "/", workdir, '\0');
+	put_words(stream, IMAGE_KEY_USER, (const char *[]){ settings->user, NULL });
+	/* ENTRYPOINT [""] is how a Dockerfile takes back the entry point of its base. */
+	if (*settings->entrypoint && (**settings->entrypoint || settings->entrypoint[1]))
+		put_words(stream, IMAGE_KEY_ENTRYPOINT, settings->entrypoint);
+	put_words(stream, IMAGE_KEY_COMMAND, settings->command);
+	failed = ferror(stream);
+	return fclose(stream) != 0 || failed ? error_no_memory(error) : 0;
 }
 
 void image_settings_free(struct image_settings *settings)

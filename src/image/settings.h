@@ -1,30 +1,20 @@
-/* How a container image wants to be run. An image file keeps them, outside its file system. */
+/* How a container image wants to be run, as its configuration says. */
 #pragma once
 
 #include <jansson.h>
 
-#include "image/digest.h"
-
-/* In the image's first bytes, which erofs leaves free. */
-struct image_label {
-	char magic[8];
-	uint64_t config_offset, config_size; /* the image's configuration, as its author wrote it */
-	char id[SHA256_HEX_SIZE];            /* the hash of that, as Docker's image ID is */
-};
-
-#define IMAGE_LABEL_MAGIC "vmm-oci"
+#include "base/error.h"
 
 struct image_settings {
 	const char **entrypoint, **command, **environment; /* each ends with NULL */
 	const char *user, *workdir;                        /* NULL if the image does not say */
+	json_t *volumes;                                   /* NULL, or an object whose keys are paths */
 	json_t *owner;
 };
 
 int image_settings_parse(json_t *config, struct image_settings *settings, struct vmm_error *error);
 
-/* Both refuse an image that was made from a plain root file system. */
-int image_label_read(int fd, struct image_label *label, struct vmm_error *error);
-int image_settings_read(const char *path, struct image_settings *settings, struct vmm_error *error);
+/* In the form of base/image_label.h. The caller frees the text, even after a failure. */
+int image_settings_encode(const struct image_settings *settings, char **text, size_t *size, struct vmm_error *error);
 
 void image_settings_free(struct image_settings *settings);
-#define AUTO_IMAGE_SETTINGS __attribute__((cleanup(image_settings_free)))

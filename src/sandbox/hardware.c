@@ -61,10 +61,9 @@ static int examine_image(struct image *image, struct stat *status, struct vmm_er
 		return fd;
 	if (fd < 0 || fd_read_at(fd, &super, sizeof(super), KIB) < 0 ||
 	    (super.erofs_magic != EROFS_SUPER_MAGIC_V1 && super.ext4_magic != EXT4_SUPER_MAGIC))
-		return error_set(
-			error, EINVAL,
-			"\"%s\" is neither a directory nor an erofs or ext4 image; make one from it with vmm-image",
-			image->path);
+		return error_set(error, EINVAL,
+				 "\"%s\" is neither a directory nor an erofs or ext4 image; vmm image build makes one",
+				 image->path);
 	image->type = super.erofs_magic == EROFS_SUPER_MAGIC_V1 ? "erofs" : "ext4";
 	if (fstat(fd, status) < 0 || fd_size(fd, &image->size) < 0)
 		return error_errno(error, "cannot examine \"%s\"", image->path);
@@ -74,13 +73,14 @@ static int examine_image(struct image *image, struct stat *status, struct vmm_er
 static int find_image(struct image *image, struct stat *status, const struct vmm_sandbox_options *options,
 		      struct vmm_error *error)
 {
+	const char *path = options->image ? options->image : options->root;
 	int result = 0;
 
-	if (!options->root)
+	if (!path)
 		result = find_installed("rootfs.img", "root", image->path, error);
-	else if (!realpath(options->root, image->path))
-		result = error_errno(error, "cannot open \"%s\"", options->root);
-	if (!result && !stat(image->path, status) && S_ISDIR(status->st_mode)) {
+	else if (!realpath(path, image->path))
+		result = error_errno(error, "cannot open \"%s\"", path);
+	if (!result && !options->image && !stat(image->path, status) && S_ISDIR(status->st_mode)) {
 		image->is_directory = true;
 		image->type = "virtiofs";
 		if (options->root_device != VMM_ROOT_AUTO)
@@ -93,7 +93,7 @@ static int find_image(struct image *image, struct stat *status, const struct vmm
 	image->on_pmem = options->root_device == VMM_ROOT_PMEM;
 	if (options->root_device == VMM_ROOT_AUTO)
 		image->on_pmem = image->size <= PMEM_MAX_TIMES_MEMORY * options->memory_mib * MIB;
-	return error_blame(error, result, "root");
+	return error_blame(error, result, options->image ? "image" : "root");
 }
 
 static int set_scratch(struct vmm *vm, uint64_t size, struct vmm_error *error)
@@ -122,7 +122,7 @@ static int set_image(struct vmm_sandbox *sandbox, const struct image *image, str
 		.size = sizeof(share), .id = id, .path_on_host = image->path, .cache_ms = UINT32_MAX, .read_only = true
 	};
 
-	template_name_image(&sandbox->image, id);
+	template_name_image(sandbox, id);
 	if (image->is_directory)
 		return error_blame(error, vmm_set_share(sandbox->vm, &share, error), "root");
 	return image->on_pmem ? vmm_set_pmem(sandbox->vm, &pmem, error) : vmm_set_drive(sandbox->vm, &drive, error);
@@ -131,7 +131,7 @@ static int set_image(struct vmm_sandbox *sandbox, const struct image *image, str
 /* What the agent mounts: a device, or a share's tag. */
 static const char *image_source(const struct vmm_sandbox *sandbox, const struct image *image, char *id)
 {
-	template_name_image(&sandbox->image, id);
+	template_name_image(sandbox, id);
 	if (image->is_directory)
 		return id;
 	return image->on_pmem ? "/dev/pmem0" : "/dev/vdb";
@@ -160,8 +160,8 @@ static int set_kernel(struct vmm_sandbox *sandbox, const struct vmm_sandbox_opti
 
 	if (result < 0)
 		return result;
-	if (asprintf(&arguments, KERNEL_ARGS " %s -- %s %s", options->kernel_args ? options->kernel_args : "",
-		     image_source(sandbox, image, id), image->type) < 0)
+	if (asprintf(&arguments, KERNEL_ARGS " %s -- %s %s %s", options->kernel_args ? options->kernel_args : "",
+		     options->image ? "container" : "root", image_source(sandbox, image, id), image->type) < 0)
 		return error_no_memory(error);
 	boot.boot_args = arguments;
 	return error_blame(error, vmm_set_boot(sandbox->vm, &boot, error), "kernel");
@@ -217,6 +217,8 @@ int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options 
 	struct image image = { 0 };
 	int result = fill_in(&options, error) ?: find_image(&image, &sandbox->image, &options, error);
 
+	if (!result && options.image)
+		result = error_blame(error, image_load_settings(sandbox, image.path, error), "image");
 	if (!result)
 		result = set_machine(vm, &options, error) ?: set_kernel(sandbox, &options, &image, error);
 	if (!result)

@@ -98,19 +98,22 @@ int vmm_sandbox_check_name(const char *name, struct vmm_error *error)
 
 static int check_options(const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	bool describes_hardware = options->root || options->kernel || options->kernel_args || options->memory_mib ||
-				  options->disk_size_mib || options->cpus || options->root_device;
+	bool describes_hardware = options->root || options->image || options->kernel || options->kernel_args ||
+				  options->memory_mib || options->disk_size_mib || options->cpus ||
+				  options->root_device;
 
 	if (options->template_dir && describes_hardware)
 		return error_field(
 			error, "template_dir", EINVAL,
 			"a template has settled the root, the kernel, the processors, the memory and the disk");
+	if (options->root && options->image)
+		return error_field(error, "image", EINVAL, "a sandbox has either an image or a root; leave one out");
 	if (options->scratch_dir && strlen(options->scratch_dir) >= PATH_MAX)
 		return error_field(error, "scratch_dir", ENAMETOOLONG, "the path is too long");
 	return options->name ? vmm_sandbox_check_name(options->name, error) : 0;
 }
 
-static int start(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
+static int start(struct vmm_sandbox *sandbox, struct vmm_sandbox_options *options, struct vmm_error *error)
 {
 	int result = network_open(&sandbox->network, options, error);
 
@@ -127,6 +130,8 @@ static int start(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *
 		result = hardware_boot(sandbox, options, error);
 	if (!result)
 		result = mounts_check_image(&sandbox->mounts, &sandbox->image, error);
+	if (options->image)
+		image_fill_in(sandbox, options);
 	if (!result)
 		result = supervisor_start(sandbox, error);
 	if (!result)
@@ -206,6 +211,7 @@ void vmm_sandbox_destroy(struct vmm_sandbox *sandbox)
 	fd_close(&sandbox->ready);
 	fd_close(&sandbox->failure);
 	fd_close(&sandbox->failure_writer);
+	free(sandbox->image_settings);
 	pthread_mutex_destroy(&sandbox->lock);
 	sparse_unmap(sandbox, sizeof(*sandbox));
 }

@@ -49,6 +49,7 @@ struct vmm_sandbox {
 	struct vmm_job *_Atomic to_start;
 
 	struct stat image;
+	char *image_settings; /* NULL unless the root is a container image; see base/image_label.h */
 	char scratch_dir[PATH_MAX];
 	struct tail console;
 	struct network network;
@@ -92,12 +93,19 @@ int supervisor_start_job(struct vmm_sandbox *sandbox, struct vmm_job *job);
 
 int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *given, struct vmm_error *error);
 
+/* ---- image.c ---- */
+
+int image_load_settings(struct vmm_sandbox *sandbox, const char *path, struct vmm_error *error);
+
+/* Gives the options the image's user and directory, unless they have their own. */
+void image_fill_in(const struct vmm_sandbox *sandbox, struct vmm_sandbox_options *options);
+
 /* ---- template.c ---- */
 
 #define TEMPLATE_ID_BYTES 64
 
 /* The id for the root image's device. It names the image's size and time, which so become a part of each snapshot. */
-void template_name_image(const struct stat *image, char *id);
+void template_name_image(const struct vmm_sandbox *sandbox, char *id);
 
 /* Makes sandbox->vm a paused clone. */
 int template_load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_error *error);

@@ -168,6 +168,13 @@ static int relay(struct spawn *spawn)
 	return result ?: check_streams(spawn);
 }
 
+static int ask_for_process_one(struct vmm_job *job)
+{
+	int result = job_require(job, FEATURE_PROCESS_ONE, "a command that is process 1");
+
+	return result ?: channel_send(&job->channel, FRAME_PROCESS_ONE, 0, NULL, 0);
+}
+
 static int run(struct vmm_job *job)
 {
 	struct spawn *spawn = spawn_of(job);
@@ -177,6 +184,8 @@ static int run(struct vmm_job *job)
 
 	if (command->background || !*job->argv)
 		mode = START_BACKGROUND;
+	if (!result && command->process_one)
+		result = ask_for_process_one(job);
 	if (!result && command->tty)
 		result = channel_send_string(&job->channel, FRAME_ENV, 0, "TERM=xterm");
 	if (!result)

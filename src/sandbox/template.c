@@ -18,6 +18,7 @@
 #define MEMORY_NAME "template.memory"
 #define NOTE_NAME "template.image"
 #define NOTE_BYTES 128
+#define CONTAINER_MARK "_container" /* ends the id if the image's own settings apply */
 
 struct paths {
 	char state[PATH_MAX], memory[PATH_MAX], note[PATH_MAX];
@@ -47,10 +48,10 @@ static int name_files(struct paths *paths, const char *folder, struct vmm_error 
 	return 0;
 }
 
-void template_name_image(const struct stat *image, char *id)
+void template_name_image(const struct vmm_sandbox *sandbox, char *id)
 {
-	snprintf(id, TEMPLATE_ID_BYTES, SANDBOX_IMAGE_ID "_%lu_%lu", (uint64_t)image->st_size,
-		 (uint64_t)image->st_mtime);
+	snprintf(id, TEMPLATE_ID_BYTES, SANDBOX_IMAGE_ID "_%lu_%lu%s", (uint64_t)sandbox->image.st_size,
+		 (uint64_t)sandbox->image.st_mtime, sandbox->image_settings ? CONTAINER_MARK : "");
 }
 
 static void describe_in_note(const struct stat *image, char *note)
@@ -81,16 +82,16 @@ static struct image_device find_image_device(struct vmm *vm)
 	return (struct image_device){ "", "" };
 }
 
-static bool matches(const struct stat *image, const char *id, const char *note_path)
+static bool matches(const struct vmm_sandbox *sandbox, const char *id, const char *note_path)
 {
 	char then[NOTE_BYTES], now[NOTE_BYTES];
 
 	if (strcmp(id, SANDBOX_IMAGE_ID) != 0) {
-		template_name_image(image, now);
+		template_name_image(sandbox, now);
 		return !strcmp(id, now);
 	}
 	read_note(note_path, then);
-	describe_in_note(image, now);
+	describe_in_note(&sandbox->image, now);
 	return !strcmp(then, now);
 }
 
@@ -138,7 +139,10 @@ static int load(struct vmm_sandbox *sandbox, const char *folder, struct vmm_erro
 	image = find_image_device(sandbox->vm);
 	if (stat(image.path, &sandbox->image) < 0)
 		return error_errno(error, "cannot examine the root image \"%s\"", image.path);
-	if (!matches(&sandbox->image, image.id, paths.note))
+	/* If that fails the image is another one, and its id will not match. */
+	if (strstr(image.id, CONTAINER_MARK))
+		image_load_settings(sandbox, image.path, NULL);
+	if (!matches(sandbox, image.id, paths.note))
 		return error_set(error, ESTALE,
 				 "\"%s\" has changed since \"%s\" was made from it; make the template again",
 				 image.path, folder);
@@ -169,14 +173,14 @@ static int check_image(const struct vmm_sandbox *sandbox, const char *path, stru
 	return 0;
 }
 
-static int write_note(const struct stat *image, const char *path, struct vmm_error *error)
+static int write_note(const struct vmm_sandbox *sandbox, const char *path, struct vmm_error *error)
 {
 	AUTO_CLOSE int fd = -1;
 	char note[NOTE_BYTES];
 
-	if (matches(image, SANDBOX_IMAGE_ID, path))
+	if (matches(sandbox, SANDBOX_IMAGE_ID, path))
 		return 0;
-	describe_in_note(image, note);
+	describe_in_note(&sandbox->image, note);
 	fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0644);
 	if (fd < 0 || fd_write_all(fd, note, strlen(note)) < 0 || fsync(fd) < 0)
 		return error_errno(error, "cannot write \"%s\"", path);
@@ -193,7 +197,7 @@ static int save_paused(struct vmm_sandbox *sandbox, const struct paths *paths, s
 	int result = vmm_sandbox_check(sandbox, error) ?: check_image(sandbox, image.path, error);
 
 	if (!result && needs_note)
-		result = write_note(&sandbox->image, paths->note, error);
+		result = write_note(sandbox, paths->note, error);
 	if (!result)
 		result = vmm_snapshot_create(sandbox->vm, &request, error);
 	if (!result && !needs_note)

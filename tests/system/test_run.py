@@ -87,7 +87,7 @@ def test_environment_user_and_directory(warm, tmp_path):
     script = 'echo "$A,$B,$PASSED,${UNSET-none},$KEPT,$USER" > file; cat $PWD/file > /dev/stdout; id; pwd'
     assert output(*warm, *options, "sh", "-c", script, env=os.environ | {"PASSED": "on"}).splitlines() == [
         "from file,x=y,on,none,yes,nobody",
-        "uid=65534(nobody) gid=65534(nogroup)",
+        "uid=65534(nobody) gid=65534(nogroup) groups=65534(nogroup)",
         "/new/place",
     ]
     assert output(*warm, "-u", "12:nogroup", "sh", "-c", "id -u; id -G; echo ${A-none}") == "12\n65534\nnone\n"
@@ -97,7 +97,7 @@ def test_the_userland_is_as_expected(warm):
     script = """(true &); sleep 0.2; ps -o stat; cut -d' ' -f2 /proc/mounts
         grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd | xargs"""
     lines = output(*warm, "sh", "-c", script).splitlines()
-    assert {"/", "/dev", "/dev/pts", "/dev/shm", "/proc", "/run", "/sys", "/sys/fs/cgroup"} <= set(lines)
+    assert {"/", "/dev", "/dev/pts", "/dev/shm", "/proc", "/sys", "/sys/fs/cgroup"} <= set(lines)
     assert {"SigIgn:\t0000000000000000", "SigBlk:\t0000000000000000", "0 1 2 3"} <= set(lines)
     assert not [line for line in lines if line.startswith("Z")]
 

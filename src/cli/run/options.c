@@ -7,6 +7,7 @@
 
 #include "api/logger.h"
 #include "base/clock.h"
+#include "cli/run/pull.h"
 
 #define MIN_MEMORY_MIB 48
 #define MIN_DISK_MIB 16
@@ -23,6 +24,7 @@ enum key {
 	EXCLUDE,
 	TIMEOUT,
 	GRACE,
+	PULL,
 	ROOT_DEVICE,
 	MEMORY,
 	DISK_SIZE,
@@ -64,7 +66,11 @@ static const struct option_row rows[] = {
 	{ "mirror", "", "delete what a copy's destination has and its source lacks", IN(mirror), .use = ANY },
 	{ "timeout", "TIME", "end it after 90, 10m or 2h, with status 124", .key = TIMEOUT, .use = ANY },
 	{ "grace", "TIME", "how long it has to end after a signal or the timeout (5s)", .key = GRACE, .use = RUNS },
-	{ "root", "IMAGE", "the root: an image as vmm-image makes it, or a directory (BusyBox)", TEXT_IN(root), .use = BOOTS },
+	{ "image", "REF", "a container image, with its own command, user and environment", IN(image), .flags = OPTION_NOT_EMPTY, .use = BOOTS },
+	{ "pull", "WHEN", "when to ask its registry: missing, always or never (missing)", .key = PULL, .use = BOOTS },
+	{ "entrypoint", "PROGRAM", "in place of the image's entry point and command; \"\" for none", IN(entrypoint), .use = MAKES_VM },
+	{ "init", "", "with an image: do not make the command process 1", IN(with_init), .use = VERB_RUN },
+	{ "root", "IMAGE", "the root: a file from `vmm image build`, or a directory (BusyBox)", TEXT_IN(root), .use = BOOTS },
 	{ "root-device", "KIND", "how the guest reads it: pmem, block or auto", .key = ROOT_DEVICE, .use = BOOTS },
 	{ "kernel", "FILE", "another kernel", TEXT_IN(kernel), .use = BOOTS },
 	{ "kernel-args", "TEXT", "more for its command line", IN(sandbox.kernel_args), .use = BOOTS },
@@ -119,6 +125,19 @@ static int take_root_device(const char *text, enum vmm_root_device *device, stru
 	return 0;
 }
 
+static int take_pull(const char *text, enum image_pull_when *when, struct vmm_error *error)
+{
+	if (!strcmp(text, "missing"))
+		*when = IMAGE_PULL_MISSING;
+	else if (!strcmp(text, "always"))
+		*when = IMAGE_PULL_ALWAYS;
+	else if (!strcmp(text, "never"))
+		*when = IMAGE_PULL_NEVER;
+	else
+		return error_set(error, EINVAL, "\"%s\" is not missing, always or never", text);
+	return 0;
+}
+
 static int take(void *target, const struct option_row *row, const char *text, struct vmm_error *error)
 {
 	struct run_options *options = target;
@@ -144,6 +163,8 @@ static int take(void *target, const struct option_row *row, const char *text, st
 		return value_duration(text, &options->timeout_ns, error);
 	case GRACE:
 		return value_duration(text, &options->grace_ns, error);
+	case PULL:
+		return take_pull(text, &options->pull, error);
 	case ROOT_DEVICE:
 		return take_root_device(text, &options->sandbox.root_device, error);
 	case MEMORY:
@@ -164,9 +185,12 @@ static int take(void *target, const struct option_row *row, const char *text, st
 	return 0;
 }
 
+const char *const run_shell[] = { "sh", NULL };
+
 const struct syntax run_syntax = {
 	.command = "vmm run",
-	.usage = "usage: vmm run [OPTIONS] [--] [COMMAND...]\n\nRuns a command, or else a shell, in a throwaway VM.\n",
+	.usage = "usage: vmm run [OPTIONS] [--] [COMMAND...]\n\n"
+		 "Runs a command, or else the image's own or a shell, in a throwaway VM.\n",
 	.rows = rows,
 	.take = take,
 	.use = VERB_RUN,
@@ -211,6 +235,10 @@ static int check_together(const struct run_options *options, const struct argume
 		if ((rows[i].use & AT_BOOT) && (arguments->given & BIT(i)))
 			return error_set(error, EINVAL, "--%s cannot go with --template; give it to `vmm template`",
 					 rows[i].name);
+	if (options->image && sandbox->root)
+		return error_set(error, EINVAL, "--image cannot go with --root");
+	if (!options->image && options_given(&run_syntax, arguments, "pull"))
+		return error_set(error, EINVAL, "--pull needs --image");
 	if (sandbox->workdir && *sandbox->workdir != '/')
 		return error_set(error, EINVAL, "--workdir: \"%s\" is not an absolute path", sandbox->workdir);
 	if (sandbox->net != VMM_SANDBOX_NET_USER && (options->publish.count || sandbox->allow_private))
@@ -259,15 +287,17 @@ static int take_cp_operands(struct run_options *options, const struct arguments 
 
 static void fill_in(struct run_options *options, enum run_verb verb)
 {
-	static const char *const shell[] = { "sh", NULL };
 	uint32_t random = 0;
 
 	if (!options->is_named && (verb & MAKES_VM) && getrandom(&random, sizeof(random), 0) > 0)
 		snprintf(options->name, sizeof(options->name), "vmm-%08x", random);
-	if (!*options->command && (verb & (VERB_RUN | VERB_EXEC)) && !options->detach) {
-		options->command = shell;
+	if (!*options->command && (verb & (VERB_RUN | VERB_EXEC)) && !options->detach)
 		options->tty |= isatty(STDIN_FILENO) && isatty(STDOUT_FILENO);
-	}
+	if (!*options->command && verb == VERB_EXEC)
+		options->command = run_shell;
+	/* A template with no warm-up runs nothing. What a warm-up leaves running must outlive it. */
+	options->composes = verb == VERB_RUN || *options->command || options->entrypoint;
+	options->process_one = verb == VERB_RUN && options->image && !options->with_init;
 	options->sandbox.name = options->name;
 	options->sandbox.env = strings_list(&options->environment);
 	options->sandbox.allow = strings_list(&options->allow);
@@ -302,7 +332,9 @@ int run_options_parse(struct run_options *options, const struct syntax *syntax, 
 		result = error_set(error, EINVAL, "%s needs %s; see `%s --help`", argv[0],
 				   syntax->use == VERB_EXEC ? "the name of a VM" : "a directory", syntax->command);
 	fill_in(options, syntax->use);
-	return result ?: check_together(options, &arguments, error);
+	if (!result)
+		result = check_together(options, &arguments, error);
+	return !result && options->image ? error_prefix(error, run_pull(options, error), "--image") : result;
 }
 
 /* Options are named as the library's members, with dashes, and with no unit, kind or plural at the end. */

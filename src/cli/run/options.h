@@ -4,12 +4,20 @@
 #include "cli/options.h"
 #include "cli/run/mounts.h"
 #include "cli/run/values.h"
+#include "image/pull.h"
 
 enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4, VERB_CP = 8 };
 
 struct run_options {
 	const char *operand;        /* the template's directory, or the VM's name */
 	const char *const *command; /* ends with NULL, and may be empty */
+
+	const char *image; /* as it was typed; sandbox.image is its file */
+	enum image_pull_when pull;
+	const char *entrypoint;
+	bool with_init;
+	bool process_one; /* the command is to be one */
+	bool composes;    /* the image has a say in the command */
 
 	struct vmm_sandbox_options sandbox;
 	char name[VMM_SANDBOX_MAX_NAME + 1]; /* made up if sandbox.name was not given */
@@ -27,6 +35,9 @@ struct run_options {
 	bool tty;
 	bool no_seccomp;
 };
+
+/* The command for when there is no other. */
+extern const char *const run_shell[];
 
 extern const struct syntax run_syntax, template_syntax, exec_syntax, cp_syntax;
 

@@ -102,6 +102,20 @@ static int await_guest(struct session *session)
 	return result > 0 ? vmm_sandbox_check(sandbox, &session->error) : result;
 }
 
+static int compose_command(struct session *session)
+{
+	struct run_options *options = &session->options;
+	int result = vmm_sandbox_image_command(session->sandbox, options->entrypoint, options->command,
+					       &session->composed, &session->error);
+
+	if (result < 0)
+		return result;
+	options->command = (const char *const *)session->composed;
+	if (!*options->command && !options->detach && !options->sandbox.for_template)
+		options->command = run_shell;
+	return 0;
+}
+
 int session_create(struct session *session)
 {
 	struct vmm_sandbox_options options = session->options.sandbox;
@@ -118,6 +132,8 @@ int session_create(struct session *session)
 	result = listen_to_library(session, &options);
 	if (!result)
 		result = vmm_sandbox_create(&options, &session->sandbox, &session->error);
+	if (!result && session->options.composes)
+		result = compose_command(session);
 	if (!result)
 		result = confine(session) ?: vmm_resume(vmm_sandbox_vm(session->sandbox), &session->error);
 	if (result < 0)
@@ -326,6 +342,7 @@ struct vmm_command session_command(const struct session *session)
 		.stderr_fd = -1,
 		.grace_ms = watch_grace_ms(&session->watch),
 		.tty = options->tty,
+		.process_one = options->process_one,
 	};
 }
 
