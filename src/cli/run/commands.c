@@ -8,6 +8,7 @@
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "cli/run/pull.h"
 #include "cli/run/service.h"
 #include "jail/seccomp.h"
 #include "jail/startup.h"
@@ -183,6 +184,8 @@ static int perform(const struct syntax *syntax, int (*action)(void), char **argv
 		return status < 0 ? VMM_STATUS_FAILED : 0;
 	if (session.options.no_seccomp)
 		seccomp_disable();
+	if (session.options.image && run_pull(&session.options, &session.error) < 0)
+		return run_report(&session.error);
 	status = action();
 	vmm_sandbox_destroy(session.sandbox);
 	if (!paths_close(&session.paths) && status != VMM_STATUS_TIMED_OUT)

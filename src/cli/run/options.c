@@ -7,7 +7,6 @@
 
 #include "api/logger.h"
 #include "base/clock.h"
-#include "cli/run/pull.h"
 
 #define MIN_MEMORY_MIB 48
 #define MIN_DISK_MIB 16
@@ -332,9 +331,7 @@ int run_options_parse(struct run_options *options, const struct syntax *syntax, 
 		result = error_set(error, EINVAL, "%s needs %s; see `%s --help`", argv[0],
 				   syntax->use == VERB_EXEC ? "the name of a VM" : "a directory", syntax->command);
 	fill_in(options, syntax->use);
-	if (!result)
-		result = check_together(options, &arguments, error);
-	return !result && options->image ? error_prefix(error, run_pull(options, error), "--image") : result;
+	return result ?: check_together(options, &arguments, error);
 }
 
 /* Options are named as the library's members, with dashes, and with no unit, kind or plural at the end. */
