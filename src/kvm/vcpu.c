@@ -202,9 +202,10 @@ static void vcpu_main(struct thread *thread)
 		if (failure != EINTR && failure != EAGAIN)
 			end(vcpu, VCPU_END_FAILURE,
 			    failure == EFAULT ? "guest memory that the host cannot supply" : error_text(failure));
-		__atomic_store_n(&vcpu->kvm.run->immediate_exit, 0, __ATOMIC_SEQ_CST);
 		if (!group->holds && !vcpu->kvm.index)
 			check_for_power_off(vcpu);
+		/* After the check, which kicks this vCPU too and would start itself again. */
+		__atomic_store_n(&vcpu->kvm.run->immediate_exit, 0, __ATOMIC_SEQ_CST);
 		if (group->holds)
 			running = park(group);
 	}

@@ -1,11 +1,16 @@
 """What differs from one host's KVM to another's: clocks, MSRs and features across a snapshot, and halted vCPUs."""
 
+import fcntl
+import os
+import re
+import select
 import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import Vmm, small_config
+from harness import TIMEOUT, Vmm, small_config
 from snapshots import StateFile
 
 pytestmark = pytest.mark.kvm
@@ -48,6 +53,7 @@ def saved_again(vm: Vmm, file: StateFile, saved: Path, **more) -> StateFile:
 
 
 @pytest.mark.emulated
+@pytest.mark.also_on("amd-6.1", "amd-5.10")
 def test_a_young_guests_tsc_does_not_run_back(spawn, saved):
     """Before Linux 6.7, KVM would start it again from the time at which the vCPU was made."""
     file = StateFile(saved / "state")
@@ -69,6 +75,7 @@ def test_clock_realtime_moves_the_tsc_and_kvm_clock_alike(spawn, saved, catch_up
     assert [round(passed / day, 1) for passed in seconds] == [catch_up] * 3
 
 
+@pytest.mark.also_on("intel", "amd-5.10")
 @pytest.mark.parametrize("index", [0x9E, 0x345, 0xC0000104], ids=hex)
 def test_an_msr_of_a_hidden_feature_is_neither_saved_nor_restored(spawn, saved, index):
     file = StateFile(saved / "state")
@@ -88,3 +95,17 @@ def test_a_guest_that_was_promised_more_address_bits_is_refused(spawn, saved, tm
     request = {"snapshot_path": file.save(tmp_path / "state"), "mem_file_path": saved / "memory"}
     status, reply = spawn().api.call("PUT", "/snapshot/load", request)
     assert status == 400 and f"{bits + 1} physical address bits (it has {bits})" in reply["fault_message"]
+
+
+def test_the_power_off_check_does_not_start_itself_again(spawn):
+    """The second vCPU waits for the console, so each check gives up on it, after 100 kicks with a sleep after each."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as console, open(writer, "wb") as output:
+        fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, 4096)
+        vm = spawn(small_config("sleeper", "", vcpus=2), stdout=output)
+        assert select.select([console], [], [], TIMEOUT)[0]
+        tasks = Path(f"/proc/{vm.pid}/task").iterdir()
+        (first,) = (task for task in tasks if (task / "comm").read_text() == "fc_vcpu 0\n")
+        time.sleep(2.5)
+        sleeps = int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", (first / "status").read_text())[1])
+        assert vm.process.poll() is None and sleeps < 200 * (time.perf_counter() - vm.began)
