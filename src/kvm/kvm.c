@@ -13,6 +13,20 @@
 #define CPUID_AMD_FEATURES 0x80000001
 #define CPUID_SVM (1U << 2)
 
+/* What every VM uses, beyond the calls that KVM's documentation names basic. Linux has had all of these since before
+ * 5.10. What a host may well lack is asked for where it is used. */
+#define NAMED(capability) capability, #capability
+static const struct {
+	uint32_t number;
+	const char *name;
+} essentials[] = {
+	{ NAMED(KVM_CAP_USER_MEMORY) },  { NAMED(KVM_CAP_READONLY_MEM) },   { NAMED(KVM_CAP_SET_TSS_ADDR) },
+	{ NAMED(KVM_CAP_EXT_CPUID) },    { NAMED(KVM_CAP_IMMEDIATE_EXIT) }, { NAMED(KVM_CAP_IOEVENTFD_ANY_LENGTH) },
+	{ NAMED(KVM_CAP_IRQCHIP) },      { NAMED(KVM_CAP_IRQFD) },          { NAMED(KVM_CAP_MP_STATE) },
+	{ NAMED(KVM_CAP_VCPU_EVENTS) },  { NAMED(KVM_CAP_XSAVE) },          { NAMED(KVM_CAP_DEBUGREGS) },
+	{ NAMED(KVM_CAP_ADJUST_CLOCK) },
+};
+
 int kvm_call(int fd, unsigned long request, uintptr_t argument, const char *name, struct vmm_error *error)
 {
 	int result;
@@ -68,10 +82,10 @@ static int create_vm(struct kvm *kvm, struct vmm_error *error)
 		return result;
 	kvm->vm = result;
 
-	/* Without this one a pause could be missed. What we use without asking is in every KVM since Linux 5.10. */
-	if (!kvm_capability(kvm, KVM_CAP_IMMEDIATE_EXIT))
-		return error_set(error, ENOTSUP,
-				 "this host's KVM lacks KVM_CAP_IMMEDIATE_EXIT; use Linux 5.10 or later");
+	for (size_t i = 0; i < ARRAY_SIZE(essentials); i++)
+		if (!kvm_capability(kvm, essentials[i].number))
+			return error_set(error, ENOTSUP, "this host's KVM lacks %s; use Linux 5.10 or later",
+					 essentials[i].name);
 
 	if (kvm_capability(kvm, KVM_CAP_COALESCED_PIO))
 		kvm->posted_page = (size_t)kvm_capability(kvm, KVM_CAP_COALESCED_MMIO);
@@ -160,7 +174,7 @@ int kvm_create_irqchip(const struct kvm *kvm, struct vmm_error *error)
 	int result;
 
 	/* Both can be left out of the kernel since Linux 6.17. */
-	if (!kvm_capability(kvm, KVM_CAP_PIT2))
+	if (!kvm_capability(kvm, KVM_CAP_PIT2) || !kvm_capability(kvm, KVM_CAP_PIT_STATE2))
 		return error_set(error, ENOTSUP,
 				 "this host's KVM has no PIT and no IOAPIC; its kernel needs CONFIG_KVM_IOAPIC=y");
 	result = kvm_ioctl(kvm->vm, KVM_CREATE_IRQCHIP, 0, error);

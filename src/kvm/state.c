@@ -225,22 +225,27 @@ uint32_t kvm_state_tsc_khz(const struct kvm_vcpu *vcpu)
 	return rate < 0 ? 0 : (uint32_t)rate;
 }
 
-static int save_vcpu(const struct vcpu *vcpu, const struct msr_list *msrs, struct vcpu_state *state,
-		     struct vmm_error *error)
+static int save_vcpu(const struct kvm *kvm, const struct vcpu *vcpu, const struct msr_list *msrs,
+		     struct vcpu_state *state, struct vmm_error *error)
 {
 	/* Reading the MP state makes KVM act on a pending INIT or SIPI, which changes the rest. The events go last,
 	 * since reading anything else may add to them. */
 	const struct step steps[] = {
-		{ STEP(KVM_GET_MP_STATE, &state->mp_state) }, { STEP(KVM_GET_REGS, &state->regs) },
-		{ STEP(KVM_GET_SREGS, &state->sregs) },       { STEP(KVM_GET_XSAVE, state->xsave) },
-		{ STEP(KVM_GET_XCRS, &state->xcrs) },         { STEP(KVM_GET_DEBUGREGS, &state->debugregs) },
-		{ STEP(KVM_GET_LAPIC, &state->lapic) },       { 0 },
+		{ STEP(KVM_GET_MP_STATE, &state->mp_state) },
+		{ STEP(KVM_GET_REGS, &state->regs) },
+		{ STEP(KVM_GET_SREGS, &state->sregs) },
+		{ STEP(KVM_GET_XSAVE, state->xsave) },
+		{ STEP(KVM_GET_DEBUGREGS, &state->debugregs) },
+		{ STEP(KVM_GET_LAPIC, &state->lapic) },
+		{ 0 },
 	};
 	int fd = vcpu->kvm.fd;
 	int result;
 
 	*state = (struct vcpu_state){ .cpuid = vcpu->cpuid, .tsc_khz = kvm_state_tsc_khz(&vcpu->kvm) };
 	result = run_steps(fd, steps, error);
+	if (!result && kvm_capability(kvm, KVM_CAP_XCRS)) /* absent without XSAVE */
+		result = kvm_ioctl(fd, KVM_GET_XCRS, &state->xcrs, error);
 	if (!result)
 		result = save_msrs(fd, msrs, state, error);
 	return result < 0 ? result : kvm_ioctl(fd, KVM_GET_VCPU_EVENTS, &state->events, error);
@@ -303,7 +308,7 @@ static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state
 	memcpy(vcpu->cpuid.entries, state->cpuid.entries, state->cpuid.count * sizeof(state->cpuid.entries[0]));
 	if (!result)
 		result = run_steps(fd, steps, error);
-	if (!result && kvm_capability(kvm, KVM_CAP_XCRS)) /* absent without XSAVE */
+	if (!result && kvm_capability(kvm, KVM_CAP_XCRS))
 		result = kvm_ioctl(fd, KVM_SET_XCRS, &state->xcrs, error);
 	if (!result && !vcpu->kvm.index)
 		result = forget_new_tsc(fd, state, error);
@@ -363,7 +368,7 @@ int kvm_state_save(const struct kvm *kvm, const struct vcpu_group *group, const 
 	for (uint32_t i = 0; i < group->count; i++) {
 		size_t section = state_begin(writer, "vcpu");
 
-		result = save_vcpu(&group->vcpus[i], &msrs, state, error);
+		result = save_vcpu(kvm, &group->vcpus[i], &msrs, state, error);
 		if (result < 0)
 			return result;
 		state_save(writer, "state", &vcpu_table, state);
