@@ -6,7 +6,8 @@ last_word=reboot
 modules=(qemu_fw_cfg virtio_pci virtio_blk 9pnet_virtio 9p kvm-amd tun veth loop ext4 xfs crc32c_generic overlay
 	nft_nat nft_masq nft_chain_nat nft_ct)
 # No ERMS: QEMU copies and clears a byte at a time when it is used, which takes seconds where a guest has run before.
-hardware=(-accel tcg -M q35 -cpu "${cpu:-max},svm=on,npt=on,la57=off,erms=off,check=off" -smp "$processors" -m "${memory:-4096}")
+# No FSRM either, since memmove in Linux before 6.4 goes wrong with only that one.
+hardware=(-accel tcg -M q35 -cpu "${cpu:-max},svm=on,npt=on,la57=off,erms=off,fsrm=off,check=off" -smp "$processors" -m "${memory:-4096}")
 if $counting; then
 	hardware+=(-icount shift=0)
 else
