@@ -51,7 +51,8 @@ def test_each_kind_of_breach_would_be_seen(tmp_path):
 
 
 def declared() -> set[str]:
-    text = (HEADERS / "vmm.h").read_text() + (HEADERS / "vmm_sandbox.h").read_text()
+    text = (HEADERS / "vmm.h").read_text()
+    text += "".join((HEADERS / name).read_text() for name in re.findall(r'#include "(.+)"', text))
     return set(re.findall(r"^\w.*\b(vmm_\w+)\(", text, re.MULTILINE))
 
 
@@ -97,6 +98,7 @@ def test_embedding(guest, name):
 
 
 @pytest.mark.kvm
+@pytest.mark.also_on("amd-smp", "amd-6.1", "amd-5.10", "intel")
 @pytest.mark.parametrize("mode", ["direct", "polled"])
 def test_function_guests(mode):
     assert "OK ]" in sh(PROGRAMS / "test_function", PROGRAMS / "actor", mode)
