@@ -19,6 +19,15 @@ bochs_checksum=78f6c73d4a6472d5130a87ab9dc306d02c7c71ed8e25b3a8ef642e2a7acd282b
 bochs_options=(--with-nogui --enable-{x86-64,vmx=2,avx,evex,cet,protection-keys,pci,e1000,all-optimizations}
 	--disable-{docbook,readline,plugins,cdrom} CFLAGS=-O2 CXXFLAGS=-O2)
 
+patch_bochs() {
+	# It reads a RAM image in one piece, although its RAM is in blocks.
+	sed -i 's/get_vector(offset), size)/get_vector(offset), size < 4096 ? size : 4096)/' memory/misc_mem.cc
+	# It wants a posted-interrupt descriptor on a page boundary. A processor asks for 64 bytes, and KVM gives no more.
+	sed -i 's/IsValidPageAlignedPhyAddr(vm->pid_addr)/IsValidPhyAddr(vm->pid_addr) || vm->pid_addr % 64/' cpu/vmx.cc
+	# Its Ice Lake gets the signature of the server's, which has the same core and which the CPU templates ask for.
+	sed -i 's/0x000706e5/0x000606a6/' cpu/cpudb/intel/corei7_icelake-u.cc
+}
+
 # Debian's own build has the debugger and the hooks for instrumentation, which slow every instruction.
 build_bochs() {
 	local tarball=bochs_3.0+dfsg.orig.tar.xz
@@ -29,8 +38,7 @@ build_bochs() {
 		die "apt cannot fetch Bochs"
 	sha256sum --check --status <<<"$bochs_checksum  $tarball" || die "Debian's $tarball is not the one that we know"
 	tar -xf $tarball --strip-components=1
-	# It reads a RAM image in one piece, although its RAM is in blocks.
-	sed -i 's/get_vector(offset), size)/get_vector(offset), size < 4096 ? size : 4096)/' memory/misc_mem.cc
+	patch_bochs
 	{ ./configure "${bochs_options[@]}" && MAKEFLAGS='' make -j"${JOBS:-$(nproc)}" bochs; } >log 2>&1 ||
 		die "the build failed; see $PWD/log"
 	dpkg -x bochsbios_*.deb firmware
@@ -55,7 +63,7 @@ unpack_kernel() {
 }
 
 prepare_machine() {
-	bochs=$cache/bochs-$(digest <<<"$bochs_checksum ${bochs_options[*]}")
+	bochs=$cache/bochs-$({ echo "$bochs_checksum ${bochs_options[*]}" && declare -f patch_bochs; } | digest)
 	cached "${bochs##*/}" build_bochs
 	unpacked=$cache/bochs-host-$({ ls "$kernel/lib/modules" && echo "${modules[*]}" && cat "$init"; } | digest)
 	cached "${unpacked##*/}" unpack_kernel
