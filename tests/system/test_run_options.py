@@ -37,6 +37,8 @@ from harness.run import output, private_names, refusal
         ("run --net tap:absent0", 'there is no interface "absent0"'),
         ("run -p 80", "--publish needs --net user"),
         ("run --net user -p 53/sctp", "other than /tcp or /udp"),
+        ("run --allow example.org", "--allow needs --net user"),
+        ("run --net user --allow https://example.org", '--allow: "https://example.org": give the name and port'),
         ("run --net user -p 70000:80", "is not a number from 1 to 65535"),
         ("run --net user -p localhost:80:80", "is not an IPv4 address"),
         ("run --ip 10.0.0.2/24", "need --net tap:NAME"),
@@ -88,6 +90,10 @@ def test_what_user_networking_lacks_is_named(network):
     assert "install the package passt" in refusal("run", "--net", "user", env={"PATH": "/nonexistent"})
     with socket.create_server(("127.0.0.1", 8080)):
         assert "cannot listen on 127.0.0.1:8080" in refusal("run", "--net", "user", "-p", "8080:80")
+    with socket.socket(type=socket.SOCK_DGRAM) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 8080))
+        assert "cannot listen on 127.0.0.1:8080/udp" in refusal("run", "--net", "user", "-p", "8080:80/udp")
 
 
 def test_a_helper_that_fails_is_quoted(network, tmp_path):

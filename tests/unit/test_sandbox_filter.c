@@ -137,6 +137,27 @@ static void a_reset_from_an_old_passt_gets_its_flag(UNUSED void **state)
 	assert_int_equal(check_frame(&rig->raw, "203.0.113.8", GUEST, TCP)[13], TH_RST | TH_ACK);
 }
 
+static uint32_t passed_acknowledgement(uint8_t flags, uint32_t acknowledged)
+{
+	assert_true(leaves((struct flight){ "203.0.113.8", TCP, flags, 40000, 443, 1, acknowledged, NULL }));
+	return get32(rig->payload + 8);
+}
+
+static void an_old_passt_hears_of_nothing_read_after_a_fin(UNUSED void **state)
+{
+	assert_int_equal(passed_acknowledgement(TH_FIN | TH_ACK, 10) + passed_acknowledgement(TH_ACK, 20), 30);
+	answer_probe();
+	assert_int_equal(passed_acknowledgement(TH_ACK, 5) + passed_acknowledgement(TH_FIN | TH_ACK, 10), 15);
+	assert_int_equal(passed_acknowledgement(TH_ACK, 20), 10);
+	check_frame(&rig->raw, GUEST, "203.0.113.8", TCP);
+	assert_true(enters((struct flight){ "203.0.113.8", TCP, TH_FIN | TH_ACK, 40000, 443, 10, 2, NULL }));
+	assert_int_equal(passed_acknowledgement(TH_ACK, 11), 11);
+
+	passed_acknowledgement(TH_FIN | TH_ACK, 11);
+	passed_acknowledgement(TH_SYN, 0);
+	assert_int_equal(passed_acknowledgement(TH_ACK, 500), 500);
+}
+
 /* ---- Published ports, and what comes in ---- */
 
 static void a_published_port_can_answer_but_not_call(UNUSED void **state)
@@ -212,6 +233,7 @@ int main(void)
 		TEST(a_forbidden_datagram_is_quoted_in_an_error),
 		TEST(errors_fragments_and_multicasts_get_no_reply),
 		TEST(a_reset_from_an_old_passt_gets_its_flag),
+		TEST(an_old_passt_hears_of_nothing_read_after_a_fin),
 		TEST(a_published_port_can_answer_but_not_call),
 		TEST(a_published_udp_port_answers_only_its_callers),
 		TEST(only_replies_to_the_guests_datagrams_come_in),

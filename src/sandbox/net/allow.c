@@ -191,8 +191,8 @@ static bool range_matches(const struct allow_rule *rule, const struct in6_addr *
 /* An address outlasts its time to live, since programs keep it for longer, and so do open connections. */
 bool allow_has_address(struct allow_list *list, const struct in6_addr *address, uint16_t port)
 {
-	if (flows_have(&list->resolved, (struct flow){ *address, port, 0 }, UINT32_MAX) ||
-	    flows_have(&list->resolved, (struct flow){ *address, 0, 0 }, UINT32_MAX))
+	if (flows_find(&list->resolved, (struct flow){ *address, port, 0 }) ||
+	    flows_find(&list->resolved, (struct flow){ *address, 0, 0 }))
 		return true;
 	for (size_t i = 0; i < list->count; i++)
 		if (range_matches(&list->rules[i], address, port))

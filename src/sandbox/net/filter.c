@@ -21,6 +21,8 @@
 #include <netinet/icmp6.h>
 #include <netinet/tcp.h>
 
+#include "sandbox/net/passt_faults.h"
+
 #define CALLER_LIFE_S 180 /* as passt's own; later the port may be another program's */
 
 static struct in6_addr loopback(void)
@@ -71,14 +73,11 @@ static bool is_published(const struct filter *filter, const struct packet *packe
 	return false;
 }
 
-static struct flow outward(const struct packet *packet)
+static bool is_recent_caller(struct filter *filter, const struct packet *packet)
 {
-	return (struct flow){ packet->destination, packet->destination_port, packet->source_port };
-}
+	const struct flow_entry *caller = flows_find(&filter->callers, flow_outward(packet));
 
-static struct flow inward(const struct packet *packet)
-{
-	return (struct flow){ packet->source, packet->source_port, packet->destination_port };
+	return caller && flows_age_s(caller) <= CALLER_LIFE_S;
 }
 
 /* Port 53 is left out, or data could be slipped into a connection that resolver.c has readdressed. */
@@ -87,7 +86,7 @@ static bool is_published_reply(struct filter *filter, const struct packet *packe
 	if (!is_published(filter, packet, packet->source_port))
 		return false;
 	if (packet->protocol == IPPROTO_UDP)
-		return flows_have(&filter->callers, outward(packet), CALLER_LIFE_S);
+		return is_recent_caller(filter, packet);
 	return packet->destination_port != DNS_PORT &&
 	       ((packet->flags & TH_ACK) || (packet->flags & (TH_RST | TH_SYN)) == TH_RST);
 }
@@ -95,7 +94,7 @@ static bool is_published_reply(struct filter *filter, const struct packet *packe
 /* passt gives a caller on the host's loopback the gateway's address, and an older one does not change that back. */
 static void address_published_reply(const struct filter *filter, struct packet packet, struct vmm_frame *frame)
 {
-	if (packet.protocol != IPPROTO_UDP || !filter->resolver.passt_takes_loopback ||
+	if (packet.protocol != IPPROTO_UDP || !filter->resolver.passt_is_old ||
 	    !address_equal(&packet.destination, &filter->gateways[0]))
 		return;
 	packet.destination = loopback();
@@ -163,41 +162,35 @@ static bool may_leave(struct filter *filter, const struct packet *packet, struct
 	if (verdict == VERDICT_REFUSE)
 		refuse(filter, packet, frame, reason);
 	if (verdict == VERDICT_PASS && packet_is(packet, IPPROTO_UDP))
-		flows_add(&filter->called, outward(packet));
+		flows_add(&filter->called, flow_outward(packet));
 	return verdict == VERDICT_PASS;
 }
 
-/* When passt before 2025 cannot connect, its reset lacks the flag ACK. A guest ignores that (RFC 9293 3.10.7.3), and
- * would try again for two minutes. */
-static void mend_reset(struct packet *packet, struct vmm_frame *frame)
-{
-	if (packet->flags != TH_RST || !packet->acknowledged)
-		return;
-	packet->flags |= TH_ACK;
-	packet_store(packet, frame);
-}
-
-static bool may_enter(struct filter *filter, struct packet *packet, struct vmm_frame *frame)
+static bool may_enter(struct filter *filter, const struct packet *packet, struct vmm_frame *frame)
 {
 	if (answers_probe(packet)) {
-		filter->resolver.passt_takes_loopback = true;
+		filter->resolver.passt_is_old = true;
 		return false;
 	}
 	if (packet->protocol == IPPROTO_UDP && is_published(filter, packet, packet->destination_port)) {
-		flows_add(&filter->callers, inward(packet));
+		flows_add(&filter->callers, flow_inward(packet));
 		return true;
 	}
-	if (packet->protocol == IPPROTO_UDP && !flows_have(&filter->called, inward(packet), UINT32_MAX))
+	if (packet->protocol == IPPROTO_UDP && !flows_find(&filter->called, flow_inward(packet)))
 		return false;
-	mend_reset(packet, frame);
 	return resolver_deliver(&filter->resolver, packet, frame);
 }
 
 bool filter_inspect(void *context, struct vmm_frame *frame)
 {
+	struct filter *filter = context;
 	struct packet packet;
 
 	if (!packet_parse(frame, &packet))
 		return packet_ether_type(frame) == ETH_P_ARP;
-	return frame->from_guest ? may_leave(context, &packet, frame) : may_enter(context, &packet, frame);
+	if (filter->resolver.passt_is_old && frame->from_guest)
+		passt_mend_outward(&filter->half_closed, &packet, frame);
+	if (!frame->from_guest)
+		passt_mend_inward(&filter->half_closed, &packet, frame);
+	return frame->from_guest ? may_leave(filter, &packet, frame) : may_enter(filter, &packet, frame);
 }

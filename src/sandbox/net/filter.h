@@ -13,6 +13,7 @@ struct filter {
 	struct resolver resolver;
 	struct flows called;  /* whom the guest has sent a UDP datagram */
 	struct flows callers; /* who has sent one to a published port */
+	struct flows half_closed;
 };
 
 void filter_init(struct filter *filter, struct net_settings *settings, const struct host_network *host,

@@ -34,27 +34,30 @@ static size_t place_of(const struct flow_entry *bucket, const struct flow *flow)
 	return place;
 }
 
-static void put_first(struct flow_entry *bucket, size_t place, struct flow_entry entry)
+static struct flow_entry *put_first(struct flow_entry *bucket, size_t place, struct flow_entry entry)
 {
 	memmove(bucket + 1, bucket, place * sizeof(entry));
 	bucket[0] = entry;
+	return bucket;
 }
 
-void flows_add(struct flows *flows, struct flow flow)
+struct flow_entry *flows_add(struct flows *flows, struct flow flow)
 {
 	struct flow_entry *bucket = bucket_of(flows, &flow);
 
-	put_first(bucket, place_of(bucket, &flow), (struct flow_entry){ flow, now_s() });
+	return put_first(bucket, place_of(bucket, &flow), (struct flow_entry){ flow, now_s(), 0 });
 }
 
-bool flows_have(struct flows *flows, struct flow flow, uint32_t max_age_s)
+struct flow_entry *flows_find(struct flows *flows, struct flow flow)
 {
 	struct flow_entry *bucket = bucket_of(flows, &flow);
 	size_t place = place_of(bucket, &flow);
-	struct flow_entry entry = bucket[place];
 
-	if (!entry.added || !is_same(&entry.flow, &flow) || now_s() - entry.added > max_age_s)
-		return false;
-	put_first(bucket, place, entry);
-	return true;
+	return bucket[place].added && is_same(&bucket[place].flow, &flow) ? put_first(bucket, place, bucket[place])
+									  : NULL;
+}
+
+uint32_t flows_age_s(const struct flow_entry *entry)
+{
+	return now_s() - entry->added;
 }

@@ -32,8 +32,7 @@ static const struct in6_addr *far_end(const struct resolver *resolver, const str
 {
 	const struct name_server *server = server_for(resolver, packet);
 
-	return address_is_loopback(&server->outside) && !resolver->passt_takes_loopback ? &server->inside
-											: &server->outside;
+	return address_is_loopback(&server->outside) && !resolver->passt_is_old ? &server->inside : &server->outside;
 }
 
 bool resolver_is_asked(const struct resolver *resolver, const struct packet *packet)

@@ -30,7 +30,7 @@ struct dns_stream {
 struct resolver {
 	struct allow_list *allow;
 	struct name_server servers[2]; /* IPv4, IPv6 */
-	bool passt_takes_loopback;     /* as a destination, which it did until 2024 */
+	bool passt_is_old;             /* it takes loopback addresses from us, as it did until 2024 */
 	uint64_t uses;
 	struct dns_stream streams[RESOLVER_STREAMS];
 };
