@@ -20,6 +20,7 @@ FILES = [
     "libexec/vmm/jailer",
     "include/vmm.h",
     "include/vmm_guest.h",
+    "include/vmm_sandbox.h",
     "lib/libvmm.a",
     "lib/pkgconfig/vmm.pc",
     "lib/cmake/vmm/vmm-config.cmake",
@@ -55,7 +56,7 @@ def prefix(outside) -> Path:
 def write_examples(folder: Path) -> Path:
     """Writes out the blocks of the manual that begin with a file's name."""
     folder.mkdir()
-    for page in ("libvmm.md", "functions.md"):
+    for page in ("libvmm.md", "functions.md", "sandboxes.md"):
         text = (REPOSITORY / "docs" / page).read_text()
         for block, name in re.findall(r"```\w+\n((?:/\*|#) (\S+\.\w+)(?: \*/)?\n.*?)```", text, re.DOTALL):
             (folder / name).write_text(block)
@@ -81,7 +82,7 @@ def build_with_cmake(folder: Path, *options: str) -> None:
 @pytest.fixture(scope="module")
 def projects(outside, prefix) -> dict[str, Path]:
     folders = {way: write_examples(outside / way) for way in WAYS}
-    for script in ("build-boot.sh", "build-function.sh"):
+    for script in ("build-boot.sh", "build-function.sh", "build-sort.sh"):
         sh(
             "sh",
             "-e",
@@ -101,6 +102,8 @@ def outputs(outside, prefix, projects) -> dict[str, str]:
     guest = [prefix / "share/vmm/vmlinux", prefix / "share/vmm/rootfs.img"]
     arguments = 'console=ttyS0 quiet reboot=k init=/bin/sh -- -c "echo booted-$((6*7)); reboot -f"'
     commands = {"run": [prefix / "bin/vmm", "run", "--", "uname", "-s"]}
+    commands["sort"] = [projects["pkg-config"] / "sort", *guest]
+    (outside / "words").write_text("pear\napple\n")
     for way, folder in projects.items():
         commands[f"boot-{way}"] = [folder / "boot", *guest, arguments]
         commands[f"call-{way}"] = [folder / "call", folder / "upper", "Hello, world"]
@@ -109,6 +112,8 @@ def outputs(outside, prefix, projects) -> dict[str, str]:
     ]
     kind = sh("bash", "-c", '. "$0" && kvm_kind', REPOSITORY / "scripts/common.sh").strip()
     host = [] if kind == "hardware" else [REPOSITORY / "scripts/emulated-host"]
+    if host:
+        lines.insert(0, "mount -t tmpfs scratch /var/tmp")  # it is read-only there
     sh(*host, "sh", "-c", "\n".join(lines), cwd=outside, input="")
     return {name: (outside / f"{name}.out").read_text() for name in commands}
 
@@ -139,6 +144,10 @@ def test_the_installed_executable_runs_a_command_in_linux(outputs):
 def test_the_examples_run(outputs, way):
     assert outputs[f"call-{way}"] == "HELLO, WORLD\n0\n"
     assert "booted-42\n" in outputs[f"boot-{way}"] and outputs[f"boot-{way}"].endswith("\n0\n")
+
+
+def test_the_sandbox_example_runs(outputs, outside):
+    assert outputs["sort"] == "2\n0\n" and (outside / "sorted").read_text() == "apple\npear\n"
 
 
 def test_the_library_alone_needs_no_http_json_or_seccomp_package(projects):
