@@ -2,11 +2,14 @@
 
 #include <ctype.h>
 #include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/fd.h"
 
+#define INT64_DIGITS 19
 #define UTF8_BOM "\xef\xbb\xbf"
 
 struct text {
@@ -106,14 +109,47 @@ static int explain(const struct text *text, size_t end, const json_error_t *caus
 	return error_set(error, EINVAL, "%s", cause->text);
 }
 
+/* jansson's integers are signed. Each number that it could not hold gets one more byte, for a minus sign. */
+static char *wrap_unsigned(struct text *text)
+{
+	char *copy = malloc(text->length + text->length / INT64_DIGITS + 1), *end = copy;
+	bool in_string = false;
+
+	for (size_t i = 0; copy && i < text->length; i++) {
+		char *digits;
+		uint64_t number;
+
+		*end++ = text->bytes[i];
+		if (in_string && text->bytes[i] == '\\' && i + 1 < text->length)
+			*end++ = text->bytes[++i];
+		else if (text->bytes[i] == '"')
+			in_string = !in_string;
+		if (in_string || !isdigit((uint8_t)text->bytes[i]) ||
+		    (i + 1 < text->length && isdigit((uint8_t)text->bytes[i + 1])))
+			continue;
+		*end = '\0';
+		digits = end - (i + 1 - skip_back(text, i + 1, "0123456789"));
+		errno = 0;
+		number = strtoull(digits, NULL, 10);
+		if (!errno && number > INT64_MAX && digits > copy && strchr(":,[ \t\r\n", digits[-1]))
+			end = digits + sprintf(digits, "%" PRId64, (int64_t)number);
+	}
+	text->bytes = copy;
+	text->length = (size_t)(end - copy);
+	return copy;
+}
+
 int document_parse(const char *name, const char *text, size_t length, enum document_kind kind, json_t **document,
 		   struct vmm_error *error)
 {
-	size_t flags = JSON_DECODE_ANY | (kind == DOCUMENT_SETTINGS ? JSON_REJECT_DUPLICATES : JSON_ALLOW_NUL);
+	size_t flags = JSON_DECODE_ANY | (kind == DOCUMENT_DATA ? JSON_ALLOW_NUL : JSON_REJECT_DUPLICATES);
 	struct text input = { name, text, length };
+	AUTO_FREE char *copy = kind == DOCUMENT_UNSIGNED ? wrap_unsigned(&input) : NULL;
 	json_error_t cause;
 	size_t offset;
 
+	if (kind == DOCUMENT_UNSIGNED && !copy)
+		return error_no_memory(error);
 	if (starts_with(&input, "\xff\xfe") || starts_with(&input, "\xfe\xff"))
 		return error_set(error, EINVAL, "%s: this is UTF-16; save it as UTF-8", name);
 	if (starts_with(&input, UTF8_BOM)) {

@@ -11,6 +11,7 @@
 enum document_kind {
 	DOCUMENT_SETTINGS, /* ours to interpret: a repeated key or a NUL is a mistake */
 	DOCUMENT_DATA,     /* the user's own */
+	DOCUMENT_UNSIGNED, /* settings with 64-bit unsigned numbers, of which the upper half is read as negative */
 };
 
 /* name stands before the line and column in a message. Any JSON value is a document. */

@@ -620,6 +620,7 @@ int vmm_function_reset(struct vmm_function *function, struct vmm_error *error);
 }
 #endif
 
+#include "vmm_container.h"
 #include "vmm_sandbox.h"
 
 #endif

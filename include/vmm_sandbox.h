@@ -28,6 +28,7 @@ extern "C" {
 
 struct vmm_sandbox;
 struct vmm_job;
+struct vmm_container;
 
 enum vmm_root_device {
 	VMM_ROOT_AUTO, /* pmem, unless the image is more than four times the guest's memory */
@@ -87,7 +88,7 @@ struct vmm_sandbox_options {
 	const char *const *publish; /* NET_USER: ports to forward, each "[ADDRESS:]HOST_PORT:GUEST_PORT[/udp]" */
 	const char *const *allow;   /* NET_USER: all that it may reach, each "NAME|RANGE[:PORT]"; NULL for no limit */
 	const char *passt;          /* NET_USER: the program; NULL means /usr/bin/passt */
-	const char *tap;            /* NET_TAP: an interface that exists */
+	const char *tap;            /* NET_TAP: an interface that exists, unless make_tap is set */
 	const char *ip;             /* NET_TAP: the guest's address, such as "10.0.0.2/24" */
 	const char *gateway;
 	const char *dns;
@@ -98,8 +99,10 @@ struct vmm_sandbox_options {
 	void *context;
 	void (*log)(void *context, const struct vmm_log_entry *entry);
 	int (*thread_start)(void *context, enum vmm_thread role);
-	bool paused;       /* the guest waits for vmm_resume, so that you can confine your own thread first */
-	bool for_template; /* add an interface even with NET_NONE: vmm_sandbox_save needs one for the clones */
+	bool paused;              /* the guest waits for vmm_resume, so that you can confine your own thread first */
+	bool for_template;        /* add an interface even with NET_NONE: vmm_sandbox_save needs one for the clones */
+	bool make_tap;            /* NET_TAP: make the interface, which then ends with the sandbox */
+	bool free_page_reporting; /* the guest gives back the memory that it frees; a template has settled this */
 };
 
 /* Returns -EINVAL unless name is up to VMM_SANDBOX_MAX_NAME letters and digits, and after the first also - _ . */
@@ -153,6 +156,8 @@ struct vmm_command {
 	const char *const *env;  /* "NAME=VALUE", on top of the sandbox's */
 	const char *user;        /* "USER[:GROUP]", as names from the image or as numbers; by default root */
 	const char *workdir;     /* absolute, and made if it is missing; by default /work */
+	/* The container to make or to enter, or NULL. See vmm_container.h. */
+	const struct vmm_container *container;
 	/* -1 for none. Their flags are never changed. The library closes its duplicate of each at the stream's end. */
 	int stdin_fd;
 	int stdout_fd;

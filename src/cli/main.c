@@ -10,6 +10,7 @@
 #include "cli/process.h"
 #include "cli/run/commands.h"
 #include "cli/snapshot.h"
+#include "container/runtime.h"
 #include "jail/startup.h"
 
 static const struct command {
@@ -74,6 +75,8 @@ static int dispatch(int argc, char **argv)
 {
 	if (called("jailer"))
 		return jail_main(argc, argv);
+	if (called("vmm-runtime"))
+		return runtime_main(argv);
 	if (called("vmm-image"))
 		return image_build_main(argc, argv);
 	for (size_t i = 0; i < ARRAY_SIZE(commands) && argc > 1; i++)

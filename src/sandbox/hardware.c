@@ -107,7 +107,7 @@ static int set_scratch(struct vmm *vm, uint64_t size, struct vmm_error *error)
 
 	if (fd < 0 || ext4_format(fd, size, EXT4_SCRATCH) < 0)
 		return error_errno(error, "cannot make the scratch disk");
-	return vmm_set_drive(vm, &drive, error);
+	return error_blame(error, vmm_set_drive(vm, &drive, error), "scratch_dir");
 }
 
 static int set_image(struct vmm_sandbox *sandbox, const struct image *image, struct vmm_error *error)
@@ -214,6 +214,7 @@ int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options 
 {
 	struct vmm_sandbox_options options = *given;
 	struct vmm *vm = sandbox->vm;
+	struct vmm_balloon balloon = { .size = sizeof(balloon), .free_page_reporting = true };
 	struct image image = { 0 };
 	int result = fill_in(&options, error) ?: find_image(&image, &sandbox->image, &options, error);
 
@@ -227,5 +228,7 @@ int hardware_boot(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options 
 		result = mounts_configure(&sandbox->mounts, vm, error);
 	if (!result && can_be_saved(&options))
 		result = error_blame(error, vmm_set_net(vm, &sandbox->network.device, error), "net");
+	if (!result && options.free_page_reporting)
+		result = vmm_set_balloon(vm, &balloon, error);
 	return result ?: vmm_start(vm, error);
 }

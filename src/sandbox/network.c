@@ -197,12 +197,12 @@ static int open_user(struct network *network, const char *program, struct vmm_er
 }
 
 /* The library would make a tap that is missing, and the guest would talk to nobody. */
-static int open_tap(struct network *network, const char *name, struct vmm_error *error)
+static int open_tap(struct network *network, const char *name, bool may_make, struct vmm_error *error)
 {
 	network->device.backend = VMM_NET_TAP;
 	network->device.host_dev_name = name;
 	network->guest.mtu = ETH_DATA_LEN;
-	if (!if_nametoindex(name))
+	if (!may_make && !if_nametoindex(name))
 		return error_field(error, "net", ENODEV,
 				   "there is no interface \"%s\"; make it with `ip tuntap add %s mode tap user $USER`",
 				   name, name);
@@ -233,7 +233,7 @@ int network_open(struct network *network, const struct vmm_sandbox_options *opti
 		return error_errno(error, "cannot choose a MAC address");
 	mac[0] = 0x06; /* unicast, locally administered */
 	if (options->net == VMM_SANDBOX_NET_TAP)
-		return open_tap(network, options->tap, error);
+		return open_tap(network, options->tap, options->make_tap, error);
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
 		return error_errno(error, "cannot make the network's socket");

@@ -14,7 +14,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/sized.h"
-#include "sandbox/job.h"
+#include "sandbox/container.h"
 
 #define GRACE_OVER ETIME
 #define MAX_SIGNAL 63
@@ -23,6 +23,7 @@
 struct spawn {
 	struct vmm_job job;
 	struct vmm_command command;
+	struct items container;
 
 	/* The caller's wishes. */
 	_Atomic uint64_t signals;     /* bit n: signal n */
@@ -186,7 +187,9 @@ static int run(struct vmm_job *job)
 		mode = START_BACKGROUND;
 	if (!result && command->process_one)
 		result = ask_for_process_one(job);
-	if (!result && command->tty)
+	if (!result)
+		result = container_send(job, &spawn->container);
+	if (!result && command->tty && !spawn->container.length)
 		result = channel_send_string(&job->channel, FRAME_ENV, 0, "TERM=xterm");
 	if (!result)
 		result = job_send_settings(job) ?: send_size(spawn, FRAME_START, mode);
@@ -206,13 +209,14 @@ static int conclude(struct vmm_job *job, int result)
 	return result;
 }
 
-static void close_streams(struct vmm_job *job)
+static void close_spawn(struct vmm_job *job)
 {
 	for (int i = 0; i < STREAM_COUNT; i++)
 		fd_close(&spawn_of(job)->streams[i].fd);
+	container_forget(&spawn_of(job)->container);
 }
 
-static const struct job_kind spawn_kind = { sizeof(struct spawn), run, attend, conclude, close_streams };
+static const struct job_kind spawn_kind = { sizeof(struct spawn), run, attend, conclude, close_spawn };
 
 static int adopt_streams(struct spawn *spawn, struct vmm_error *error)
 {
@@ -247,6 +251,10 @@ static int fill_in(struct spawn *spawn, const struct vmm_command *given, struct 
 		result = job_set_context(job, command->user, command->workdir, command->env, error);
 	if (!result)
 		result = job_copy_words(&job->argv, command->argv, "argv", error);
+	if (!result && command->container && command->background)
+		result = error_field(error, "background", EINVAL, "a container lasts only as long as its job");
+	if (!result && command->container)
+		result = container_describe(&spawn->container, command->container, error);
 	if (result < 0)
 		return result;
 	spawn->new_size = command->rows | (uint32_t)command->columns << 16;

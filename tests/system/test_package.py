@@ -15,10 +15,12 @@ from harness import BUILD, REPOSITORY, sh
 FILES = [
     "bin/vmm",
     "bin/vmm-image",
+    "bin/vmm-runtime",
     "bin/vmm-net-slots",
     "libexec/vmm/firecracker",
     "libexec/vmm/jailer",
     "include/vmm.h",
+    "include/vmm_container.h",
     "include/vmm_guest.h",
     "include/vmm_sandbox.h",
     "lib/libvmm.a",
@@ -122,7 +124,7 @@ def test_both_packages_and_the_installation_hold_the_same_files(outside, prefix)
     sh("tar", "--extract", "--file", *outside.glob("vmm-*.tar.gz"), "--one-top-level=tarball", "--strip=1", cwd=outside)
     sh("cmake", "--install", BUILD, "--prefix", outside / "installed")
     assert set(FILES) <= listing(prefix) == listing(outside / "tarball") == listing(outside / "installed")
-    assert listing(prefix / "bin") == {"vmm", "vmm-image", "vmm-net-slots"}
+    assert listing(prefix / "bin") == {"vmm", "vmm-image", "vmm-net-slots", "vmm-runtime"}
 
 
 def test_the_other_names_behave_as_those_programs(prefix):
