@@ -49,6 +49,7 @@ struct vmm_mount {
 	const char *guest_path; /* absolute, and made if it is missing */
 	uint64_t size_mib;      /* of a volume that has to be made: 16 or more; 0 means 16384 */
 	bool read_only;
+	bool no_dirsync; /* a volume: making, renaming or deleting a file does not wait for the disk */
 };
 
 /* Every member is optional. Lists end with NULL. */

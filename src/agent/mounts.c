@@ -16,7 +16,7 @@
 
 static unsigned long flags_of(const struct agent_mount *entry)
 {
-	return entry->read_only ? MS_RDONLY : 0;
+	return (entry->read_only ? MS_RDONLY : 0UL) | (entry->dirsync ? MS_DIRSYNC : 0UL);
 }
 
 static bool is_listed(const struct mount_table *table, const struct agent_mount *entry)

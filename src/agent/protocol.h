@@ -138,7 +138,8 @@ enum mount_kind { MOUNT_DIRECTORY, MOUNT_FILE, MOUNT_VOLUME };
 /* Zeros fill up the strings. */
 struct agent_mount {
 	uint32_t kind;
-	uint32_t read_only;
+	uint16_t read_only;
+	uint16_t dirsync;
 	char id[MOUNT_ID_BYTES]; /* a share's tag, or a drive's serial number */
 	char path[1024];
 };

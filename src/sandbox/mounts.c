@@ -56,8 +56,8 @@ static int check_share(struct request *request, struct vmm_error *error)
 	const char *path = request->given.host_path;
 	struct stat status;
 
-	if (request->given.size_mib)
-		return error_set(error, EINVAL, "only a volume has a size");
+	if (request->given.size_mib || request->given.no_dirsync)
+		return error_set(error, EINVAL, "only a volume has a size, or can do without dirsync");
 	if (stat(path, &status) < 0)
 		return error_errno(error, "cannot open \"%s\"", path);
 	if (!S_ISDIR(status.st_mode) && !S_ISREG(status.st_mode))
@@ -86,6 +86,8 @@ static int take(struct requests *requests, const struct vmm_mount *given, bool i
 	if (result < 0)
 		return result;
 	request->entry = (struct agent_mount){ .kind = MOUNT_VOLUME, .read_only = request->given.read_only };
+	/* SQLite by default commits by deleting its journal, and does not sync the directory after that. */
+	request->entry.dirsync = is_volume && !request->given.no_dirsync;
 	if (!request->given.host_path || !*request->given.host_path)
 		return error_set(error, EINVAL, "the path on the host is missing");
 	result = take_guest_path(request->given.guest_path, &request->entry, error);

@@ -14,12 +14,14 @@ static int take_options(char *options, struct vmm_mount *mount, struct vmm_error
 	for (const char *word; !result && (word = strsep(&options, ","));) {
 		if (!strcmp(word, "ro"))
 			mount->read_only = true;
+		else if (!strcmp(word, "nodirsync"))
+			mount->no_dirsync = true;
 		else if (!strncmp(word, SIZE_KEY, strlen(SIZE_KEY)))
 			result = value_size(word + strlen(SIZE_KEY), 16 * MIB, 4096 * GIB, &bytes, error);
 		else if (strcmp(word, "rw") != 0)
 			result = error_set(
 				error, EINVAL,
-				"\"%s\" is neither an absolute path nor an option: ro, rw, or a volume's size=SIZE",
+				"\"%s\" is neither an absolute path nor an option: ro, rw, size=SIZE or nodirsync",
 				word);
 	}
 	mount->size_mib = bytes / MIB;
