@@ -766,7 +766,7 @@ components:
       type: object
       additionalProperties: false
       properties:
-        root: {<<: *text, description: "An erofs or ext4 image, which is never written; by default BusyBox."}
+        root: {<<: *text, description: "An erofs or ext4 image or a directory, which is never written; by default BusyBox."}
         template: {<<: *text, description: "A directory to clone. It settles root and the keys from kernel to root_device."}
         kernel: *text
         kernel_args: *text
@@ -781,6 +781,21 @@ components:
           anyOf:
             - {type: object, nullable: true, additionalProperties: {type: string}}
             - {type: array, items: {type: string, description: NAME=VALUE}}
+        shares: &mounts
+          type: array
+          nullable: true
+          maxItems: 14
+          items:
+            type: object
+            additionalProperties: false
+            required: [host_path, guest_path]
+            properties:
+              host_path: {type: string, description: "A directory or a file to share; or a volume, made if it is missing."}
+              guest_path: {type: string, description: An absolute path.}
+              read_only: {<<: *flag, nullable: true}
+              size_mib: {type: integer, nullable: true, minimum: 0, description: Of a new volume. 0 means 16384.}
+              no_dirsync: {<<: *flag, nullable: true, description: A volume syncs its directories only when asked.}
+        disks: *mounts
         net: {type: string, enum: [none, user, tap], default: none, description: On the API user needs --allow-helpers.}
         allow:
           type: array

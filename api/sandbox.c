@@ -6,11 +6,15 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "api/sandbox_mounts.h"
+
 struct body {
 	struct vmm_sandbox_options options;
 	json_t *env;
 	json_t *allow;
 	json_t *publish;
+	json_t *shares;
+	json_t *disks;
 };
 
 static const char *const root_device_names[] = {
@@ -34,6 +38,8 @@ static const struct field sandbox_fields[] = {
 	FIELD(vmm_sandbox_options, user),
 	FIELD(vmm_sandbox_options, workdir),
 	FIELD(body, env),
+	FIELD(body, shares),
+	FIELD(body, disks),
 	FIELD(vmm_sandbox_options, net, .names = net_names),
 	FIELD(body, allow),
 	FIELD(vmm_sandbox_options, allow_private),
@@ -222,6 +228,8 @@ static int put_section(struct call *call, struct vmm_error *error)
 	AUTO_STRING_LIST struct string_list env = { 0 };
 	AUTO_STRING_LIST struct string_list allow = { 0 };
 	AUTO_STRING_LIST struct string_list publish = { 0 };
+	struct decoded_mounts shares = { 0 };
+	struct decoded_mounts disks = { 0 };
 	int result = call->body ? schema_decode(sandbox_fields, call->body, &body, error) : 0;
 
 	if (!result)
@@ -231,10 +239,16 @@ static int put_section(struct call *call, struct vmm_error *error)
 	if (!result)
 		result = decode_strings("publish", body.publish, &publish, error);
 	if (!result)
+		result = decode_mounts("shares", body.shares, &shares, error);
+	if (!result)
+		result = decode_mounts("disks", body.disks, &disks, error);
+	if (!result)
 		result = check_alone(call, error);
 	if (result < 0)
 		return result;
 	body.options.env = env.items;
+	body.options.shares = shares.list;
+	body.options.disks = disks.list;
 	body.options.allow = allow.items;
 	body.options.publish = publish.items;
 	return start(call, &body.options, error);

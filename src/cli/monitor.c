@@ -241,7 +241,7 @@ static int end_event(void)
 /* A guest may end at once, and the reply that says that it has started is still sent. */
 static void serve_until_the_end(struct server *server)
 {
-	enum { END, STOP, TORN_LOG, WAIT_COUNT };
+	enum { END, STOP, SIGNAL, TORN_LOG, WAIT_COUNT };
 	struct vmm_error error;
 	bool has_ended = false;
 
@@ -250,12 +250,15 @@ static void serve_until_the_end(struct server *server)
 		struct pollfd waits[WAIT_COUNT] = {
 			[END] = { end_event(), POLLIN, 0 },
 			[STOP] = { api.sandbox_stop ? vmm_sandbox_job_fd(api.sandbox_stop) : -1, POLLIN, 0 },
+			[SIGNAL] = { monitor_sandbox_signal_event(), POLLIN, 0 },
 			[TORN_LOG] = { logger_mend_event(), POLLIN, 0 },
 		};
 
 		require(server_turn(server, waits, WAIT_COUNT, timeout, &error), NULL, &error);
 		if (waits[TORN_LOG].revents && eventfd_read(waits[TORN_LOG].fd, &(eventfd_t){ 0 }) == 0)
 			logger_mend();
+		if (waits[SIGNAL].revents)
+			require(monitor_sandbox_stop(&api, &error), NULL, &error);
 		has_ended = waits[END].revents || waits[STOP].revents;
 	}
 	require(server_finish(server, &error), NULL, &error);

@@ -1,9 +1,11 @@
 #include "cli/monitor_sandbox.h"
 
+#include <signal.h>
 #include <string.h>
 
 #include "api/logger.h"
 #include "api/sandbox.h"
+#include "base/fd.h"
 #include "jail/landlock.h"
 #include "jail/seccomp.h"
 
@@ -11,6 +13,57 @@ struct last_words {
 	struct vmm_error error;
 	char console[4 * KIB];
 };
+
+static const int stop_signals[] = { SIGTERM, SIGINT };
+static struct sigaction usual_actions[ARRAY_SIZE(stop_signals)];
+static int signal_event = -1;
+
+static void on_stop_signal(UNUSED int signal)
+{
+	int saved = errno;
+
+	for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++)
+		sigaction(stop_signals[i], &usual_actions[i], NULL);
+	fd_signal(signal_event);
+	errno = saved;
+}
+
+static bool can_write_to_volume(struct vmm *vm)
+{
+	for (const struct vmm_drive *const *drive = vmm_get_config(vm)->drives; *drive; drive++)
+		if (!(*drive)->ephemeral && !(*drive)->is_read_only)
+			return true;
+	return false;
+}
+
+static int catch_stop_signals(struct vmm_error *error)
+{
+	const struct sigaction action = { .sa_handler = on_stop_signal, .sa_flags = SA_RESTART };
+
+	signal_event = fd_event(error);
+	if (signal_event < 0)
+		return signal_event;
+	for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++)
+		sigaction(stop_signals[i], NULL, &usual_actions[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++)
+		if (usual_actions[i].sa_handler != SIG_IGN)
+			sigaction(stop_signals[i], &action, NULL);
+	return 0;
+}
+
+int monitor_sandbox_signal_event(void)
+{
+	return signal_event;
+}
+
+int monitor_sandbox_stop(struct api *api, struct vmm_error *error)
+{
+	fd_close(&signal_event);
+	if (api->sandbox_stop)
+		return 0;
+	return vmm_resume(api->vm, error)
+		       ?: vmm_sandbox_stop(api->sandbox, DEFAULT_GRACE_MS, &api->sandbox_stop, error);
+}
 
 static int give_up_files(void)
 {
@@ -39,8 +92,9 @@ static int confine_encoder(UNUSED void *context, UNUSED enum vmm_thread role)
 static void release_guest(struct vmm *vm)
 {
 	struct vmm_error error;
+	int result = can_write_to_volume(vm) ? catch_stop_signals(&error) : 0;
 
-	if (seccomp_confine(ROLE_SANDBOX_CONTROL, &error) == 0 && vmm_resume(vm, &error) == 0)
+	if (!result && seccomp_confine(ROLE_SANDBOX_CONTROL, &error) == 0 && vmm_resume(vm, &error) == 0)
 		return;
 	logger_report("%s", error.message);
 	process_exit(STATUS_FAILURE);

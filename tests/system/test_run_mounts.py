@@ -4,12 +4,13 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, VMM, mounted, sh
+from harness import GUEST, REPOSITORY, VMM, mounted, sh
 from harness.run import call, output, private_names, read_until, refusal, started
 
 SMALL = ("--memory", "64M")
@@ -78,8 +79,8 @@ def test_directories_files_and_volumes_are_mounted_inside_each_other(tmp_path):
 def test_without_root_the_sandboxs_user_owns_the_share_and_a_new_volume(open_folder):
     nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [os.stat("/dev/kvm").st_gid]}
     options = {"executable": open_folder / "vmm", "cwd": open_folder, "env": {"TMPDIR": open_folder}, **nobody}
-    script = "mkdir -p a/b && touch a/file /data/file && mv a/file a/b && stat -c %u:%g . a/b/file /data"
-    mounts = ["-v", "project:/work", "--disk", "data.img:/data:size=32M"]
+    script = "! grep dirsync /proc/mounts && mkdir -p a/b && touch a/file /data/file && mv a/file a/b && stat -c %u:%g . a/b/file /data"
+    mounts = ["-v", "project:/work", "--disk", "data.img:/data:size=32M,nodirsync"]
     assert output("run", *SMALL, "-u", "1000:100", *mounts, "sh", "-c", script, **options).split() == ["1000:100"] * 3
     made = open_folder / "project/a/b/file"
     assert (made.stat().st_uid, os.listxattr(made), os.listxattr(open_folder / "project")) == (NOBODY, [], [])
@@ -169,6 +170,23 @@ def test_a_volume_is_clean_after_every_orderly_end_and_keeps_what_was_synced_aft
 
 
 @pytest.mark.linux
+def test_the_api_has_both_and_unmounts_at_sigterm(template, spawn, tmp_path):
+    (tmp_path / "name").write_text("shared")
+    share = {"host_path": str(tmp_path / "name"), "guest_path": "/name", "read_only": True}
+    disk = {"host_path": str(tmp_path / "data.img"), "guest_path": "/work", "size_mib": 16}
+    vm = spawn()
+    assert "disks[0]" in vm.api.refused("PUT", "/sandbox", {"disks": [{"host_path": "a"}]})
+    assert "not an ext4 image" in vm.api.refused("PUT", "/sandbox", {"disks": [share]})
+    vm.api.put("/sandbox", {"template": template, "shares": [share], "disks": [disk]})
+    assert vm.api.must("POST", "/sandbox/exec", {"argv": ["cp", "/name", "."]})["status"] == 0
+    assert "cannot hold a volume" in vm.api.refused("PUT", "/sandbox/template", {"path": tmp_path / "t"})
+    os.kill(vm.pid, signal.SIGTERM)
+    vm.finish()
+    assert_clean(tmp_path / "data.img")
+    assert read(tmp_path / "data.img", "name") == "shared"
+
+
+@pytest.mark.linux
 def test_a_full_disk_under_a_volume_fails_the_run(template, tmp_path):
     with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1M", "tmpfs") as small:
         run = ["run", "--template", template, "--disk", f"{small}/data.img:/work"]
@@ -226,3 +244,11 @@ def test_a_bad_share_or_volume_is_refused_and_left_alone(tmp_path):
             assert said in refusal("run", *arguments.split(), "true", cwd=tmp_path), arguments
     assert "cannot hold a volume" in refusal("template", "--disk", "new:/a", "t", cwd=tmp_path)
     assert {path: (path.lstat().st_size, path.lstat().st_mtime_ns) for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.linux
+def test_the_manuals_examples(template, tmp_path):
+    """From a template, which saves their boots."""
+    for page in "shares", "volumes":
+        example = re.search(r"```sh\n(.*?)```", (REPOSITORY / f"docs/{page}.md").read_text(), re.DOTALL)[1]
+        assert sh("sh", "-ec", example.replace("vmm run", f"{VMM} run --template {template}"), cwd=tmp_path) == "hello\n"
