@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <pthread.h>
 #include <sys/ioctl.h>
 
 #include "agent/mounts.h"
@@ -19,12 +20,13 @@ int root_assemble(const char *image, const char *type, struct vmm_error *error);
 /* root.c: makes /dev/fd, /dev/stdin and their like, where they are missing. */
 int root_link_streams(struct vmm_error *error);
 
-/* identity.c: gives a new VM or clone its randomness, time, name and network. */
-int identity_set(const struct agent_machine *machine, struct vmm_error *error);
+/* identity.c: gives a new VM or clone its randomness, time, name and network. *earlier is what its template got, or
+ * all zeros, and is then replaced. */
+int identity_set(const struct agent_machine *machine, struct agent_machine *earlier, struct vmm_error *error);
 
 /* etc.c: hosts, hostname, resolv.conf and mtab. The first runs once, at the boot; the second in each clone too. */
 void etc_prepare(bool is_container);
-void etc_describe(const struct agent_machine *machine);
+void etc_describe(const struct agent_machine *machine, bool is_clone);
 
 /* limits.c: sets the resource limits that every process inherits, and the sysctls. */
 void limits_set(void);
@@ -47,9 +49,12 @@ const char *user_home(uid_t uid);
 
 /* In memory that all sessions share. The defaults are what the image and the prepare request chose. */
 struct shared {
+	pthread_mutex_t turn_to_accept; /* process 1 leaves the next connection to a session that holds it */
+
 	_Atomic bool is_stopping;
 	_Atomic pid_t process_one; /* the last command that was made one, or 0 */
 	bool is_container;         /* the root is a container image, and Docker's rules apply where ours differ */
+	struct agent_machine machine;
 	char user[256];
 	char workdir[PATH_MAX];
 	struct mount_table mounts;
@@ -156,5 +161,6 @@ void command_linger(void);
 /* stop.c: ends every process but the agent's, first by SIGTERM and after the grace period by SIGKILL. */
 void stop_processes(uint32_t grace_ms);
 
-/* session.c: serves one connection. boot_error, unless it is NULL, is all that the host is told. */
-void session_serve(int fd, struct shared *shared, const struct vmm_error *boot_error);
+/* session.c: serves one connection, which the caller then closes. boot_error, unless it is NULL, is all that the host
+ * is told. Returns whether the last request was a sync, after which this process can serve another connection. */
+bool session_serve(int fd, struct shared *shared, const struct vmm_error *boot_error);

@@ -88,11 +88,22 @@ static void write_resolver(const struct agent_network *network)
 		dprintf(fd, "nameserver %s\n", inet_ntop(AF_INET6, &network->dns6, text, sizeof(text)));
 }
 
-void etc_describe(const struct agent_machine *machine)
+/* A clone writes over its template's file, which touches far fewer pages than making a new one. */
+static void write_hostname(const char *hostname, bool is_clone)
 {
-	AUTO_CLOSE int name = replace_file("/etc/hostname");
+	AUTO_CLOSE int fd = is_clone ? open("/etc/hostname", O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC) : -1;
+	int length;
 
-	dprintf(name, "%s\n", machine->hostname);
+	if (fd < 0)
+		fd = replace_file("/etc/hostname");
+	length = dprintf(fd, "%s\n", hostname);
+	if (lseek(fd, 0, SEEK_END) > length)
+		(void)!ftruncate(fd, length);
+}
+
+void etc_describe(const struct agent_machine *machine, bool is_clone)
+{
+	write_hostname(machine->hostname, is_clone);
 	write_own_host(machine);
 	if (machine->network.mtu && machine->network.dns.s_addr)
 		write_resolver(&machine->network);

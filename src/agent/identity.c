@@ -108,12 +108,18 @@ static int configure_network(const struct agent_network *network, struct vmm_err
 	return 0;
 }
 
-int identity_set(const struct agent_machine *machine, struct vmm_error *error)
+int identity_set(const struct agent_machine *machine, struct agent_machine *earlier, struct vmm_error *error)
 {
 	struct timespec now = clock_timespec(machine->time_ns);
+	bool is_clone = *earlier->hostname;
+	bool stays_offline = is_clone && !earlier->network.mtu && !machine->network.mtu;
+	int result;
 
+	*earlier = *machine;
+	memset(earlier->seed, 0, sizeof(earlier->seed));
 	if (clock_settime(CLOCK_REALTIME, &now) < 0 || sethostname(machine->hostname, strlen(machine->hostname)) < 0)
 		return error_errno(error, "the guest cannot set its time and name");
-	etc_describe(machine);
-	return reseed(machine, error) ?: configure_network(&machine->network, error);
+	etc_describe(machine, is_clone);
+	result = reseed(machine, error);
+	return result < 0 || stays_offline ? result : configure_network(&machine->network, error);
 }

@@ -71,11 +71,61 @@ static int call_host(void)
 	}
 }
 
+/* Returns -1 if nobody is calling, or if it is not the host. */
+static int accept_host(int listener)
+{
+	struct sockaddr_vm peer = { 0 };
+	int fd = accept4(listener, (struct sockaddr *)&peer, &(socklen_t){ sizeof(peer) }, SOCK_CLOEXEC);
+
+	if (peer.svm_cid != VMADDR_CID_HOST)
+		fd_close(&fd);
+	return fd;
+}
+
+static void await_call(int listener)
+{
+	poll(&(struct pollfd){ listener, POLLIN, 0 }, 1, -1);
+}
+
+/* A command may kill the session that holds it. */
+static void make_turn(pthread_mutex_t *turn)
+{
+	pthread_mutexattr_t attributes;
+
+	pthread_mutexattr_init(&attributes);
+	pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+	pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+	pthread_mutex_init(turn, &attributes);
+}
+
+static bool take_turn(pthread_mutex_t *turn, bool may_wait)
+{
+	int result = may_wait ? pthread_mutex_lock(turn) : pthread_mutex_trylock(turn);
+
+	return !result || (result == EOWNERDEAD && !pthread_mutex_consistent(turn));
+}
+
+/* A snapshot follows a sync, and each page that a clone touches is a fault on the host. So the session that served the
+ * sync stays for the next connection, and no clone has to end it, fork another or make a cgroup. */
+static void run_session(int listener, int fd, struct shared *shared)
+{
+	while (session_serve(fd, shared, NULL) && take_turn(&shared->turn_to_accept, false)) {
+		cgroup_directory();
+		close(fd);
+		do
+			await_call(listener);
+		while ((fd = accept_host(listener)) < 0);
+		pthread_mutex_unlock(&shared->turn_to_accept);
+	}
+	close(fd);
+	close(listener);
+	command_linger();
+}
+
 static void fork_session(int listener, int fd, struct shared *shared)
 {
 	if (!fork()) {
-		close(listener);
-		session_serve(fd, shared, NULL);
+		run_session(listener, fd, shared);
 		_exit(0);
 	}
 	close(fd);
@@ -85,7 +135,7 @@ int main(int argc, char **argv)
 {
 	struct sockaddr_vm own = { .svm_family = AF_VSOCK, .svm_port = AGENT_PORT, .svm_cid = VMADDR_CID_ANY };
 	struct shared *shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	int listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 	int first = -1;
 	struct vmm_error error;
 
@@ -106,14 +156,16 @@ int main(int argc, char **argv)
 	}
 	shared->is_container = !strcmp(argv[argc - 3], "container");
 	prepare_for_sessions(shared);
+	make_turn(&shared->turn_to_accept);
 	fork_session(listener, first, shared);
 	for (;;) {
-		struct sockaddr_vm peer = { 0 };
-		int fd = accept4(listener, (struct sockaddr *)&peer, &(socklen_t){ sizeof(peer) }, SOCK_CLOEXEC);
+		int fd;
 
-		if (fd >= 0 && peer.svm_cid == VMADDR_CID_HOST)
+		await_call(listener);
+		take_turn(&shared->turn_to_accept, true);
+		fd = accept_host(listener);
+		pthread_mutex_unlock(&shared->turn_to_accept);
+		if (fd >= 0)
 			fork_session(listener, fd, shared);
-		else
-			fd_close(&fd);
 	}
 }

@@ -29,7 +29,9 @@ static int prepare(struct session *session, const struct frame *frame)
 	session->settings.become_defaults = true;
 	/* The files that are written there must not be those of a template's share. */
 	mounts_uncover(&session->shared->mounts, "/etc");
-	return frame_copy(frame, &machine, sizeof(machine)) ? identity_set(&machine, &session->error) : -EPROTO;
+	if (!frame_copy(frame, &machine, sizeof(machine)))
+		return -EPROTO;
+	return identity_set(&machine, &session->shared->machine, &session->error);
 }
 
 static int set_mounts(struct session *session, const struct frame *frame)
@@ -139,7 +141,6 @@ static int obey(struct session *session, const struct frame *frame)
 	case FRAME_STOP:
 		return stop(session, frame);
 	case FRAME_SYNC:
-		cgroup_remove();
 		sync();
 		return SESSION_OVER;
 	case FRAME_TERMINATE:
@@ -172,7 +173,7 @@ static void await_hang_up(struct session *session)
 			cgroup_kill();
 }
 
-void session_serve(int fd, struct shared *shared, const struct vmm_error *boot_error)
+bool session_serve(int fd, struct shared *shared, const struct vmm_error *boot_error)
 {
 	static struct session session;
 	struct frame frame = { 0 };
@@ -180,6 +181,7 @@ void session_serve(int fd, struct shared *shared, const struct vmm_error *boot_e
 
 	session.shared = shared;
 	session.channel.fd = fd;
+	queue_consume(&session.channel.in, queue_length(&session.channel.in));
 	session.failure_status = VMM_STATUS_FAILED;
 	result = channel_greet(&session.channel);
 	if (boot_error)
@@ -192,6 +194,5 @@ void session_serve(int fd, struct shared *shared, const struct vmm_error *boot_e
 		await_hang_up(&session);
 	else if (result < 0 && result != -ECONNRESET)
 		report_failure(&session, -result, *session.error.message ? session.error.message : error_text(-result));
-	close(fd);
-	command_linger();
+	return result > 0 && frame.type == FRAME_SYNC;
 }
