@@ -27,7 +27,7 @@ struct writer {
 
 /* A directory's entries with "." and "..", sorted. */
 struct listing {
-	struct tree_entry *entries;
+	struct tree_child *entries;
 	size_t count;
 };
 
@@ -39,9 +39,9 @@ static void listing_free(struct listing *listing)
 
 static int list_directory(struct inode *directory, struct listing *listing, struct vmm_error *error)
 {
-	const struct tree_entry dots[] = { { ".", directory }, { "..", directory->parent } };
-	AUTO_FREE struct tree_entry **names = tree_list(directory);
-	struct tree_entry **name = names;
+	const struct tree_child dots[] = { { ".", directory }, { "..", directory->parent } };
+	AUTO_FREE struct tree_child **names = tree_children(directory);
+	struct tree_child **name = names;
 	size_t dot = 0;
 
 	listing->count = directory->entry_count + ARRAY_SIZE(dots);
@@ -80,7 +80,7 @@ static uint8_t type_of(const struct inode *inode)
 /* Fills a block with the entries from *first on, and moves that past them. Returns the number of bytes used. */
 static size_t fill_block(const struct listing *listing, size_t *first, uint8_t block[EROFS_BLOCK])
 {
-	const struct tree_entry *entries = listing->entries + *first;
+	const struct tree_child *entries = listing->entries + *first;
 	size_t count = 0, used = 0;
 
 	for (; *first + count < listing->count; count++) {

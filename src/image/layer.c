@@ -14,7 +14,7 @@
 /* The entries of upper are to go into lower, or with a link into the directory that this entry of lower leads to. */
 struct task {
 	struct inode *lower, *upper;
-	struct tree_entry *link;
+	struct tree_child *link;
 	struct task *next;
 };
 
@@ -39,14 +39,14 @@ static int plan(struct merge *merge, struct task task, struct vmm_error *error)
 }
 
 /* The name that an entry hides, or NULL. The device 0:0 is overlayfs's own whiteout. */
-static const char *hidden_name(const struct tree_entry *entry)
+static const char *hidden_name(const struct tree_child *entry)
 {
 	if (!strncmp(entry->name, WHITEOUT, strlen(WHITEOUT)))
 		return entry->name + strlen(WHITEOUT);
 	return S_ISCHR(entry->inode->metadata.mode) && !entry->inode->device ? entry->name : NULL;
 }
 
-static int hide(struct inode *lower, const struct tree_entry *whiteout, struct vmm_error *error)
+static int hide(struct inode *lower, const struct tree_child *whiteout, struct vmm_error *error)
 {
 	const char *name = hidden_name(whiteout);
 
@@ -55,12 +55,12 @@ static int hide(struct inode *lower, const struct tree_entry *whiteout, struct v
 	if (!strcmp(whiteout->name, OPAQUE))
 		tree_clear(lower);
 	else
-		tree_remove(lower, name);
+		tree_detach(lower, name);
 	return 0;
 }
 
 /* A directory that is new to the tree is merged with itself, which takes its whiteouts out. */
-static int replace(struct merge *merge, struct inode *lower, struct tree_entry *entry, struct vmm_error *error)
+static int replace(struct merge *merge, struct inode *lower, struct tree_child *entry, struct vmm_error *error)
 {
 	int result = tree_attach(lower, entry, error);
 
@@ -69,7 +69,7 @@ static int replace(struct merge *merge, struct inode *lower, struct tree_entry *
 	return plan(merge, (struct task){ .lower = entry->inode, .upper = entry->inode }, error);
 }
 
-static int place(struct merge *merge, struct inode *lower, struct tree_entry *entry, struct vmm_error *error)
+static int place(struct merge *merge, struct inode *lower, struct tree_child *entry, struct vmm_error *error)
 {
 	struct inode *old = tree_get(lower, entry->name), *new = entry->inode;
 
@@ -82,7 +82,7 @@ static int place(struct merge *merge, struct inode *lower, struct tree_entry *en
 
 static int merge_directory(struct merge *merge, struct inode *lower, struct inode *upper, struct vmm_error *error)
 {
-	AUTO_FREE struct tree_entry **entries = tree_list(upper);
+	AUTO_FREE struct tree_child **entries = tree_children(upper);
 	int result = 0;
 
 	if (!entries)
@@ -90,10 +90,10 @@ static int merge_directory(struct merge *merge, struct inode *lower, struct inod
 	tree_clear(upper);
 	if (!upper->implied)
 		lower->metadata = upper->metadata;
-	for (struct tree_entry **entry = entries; *entry && !result; entry++)
+	for (struct tree_child **entry = entries; *entry && !result; entry++)
 		if (hidden_name(*entry))
 			result = hide(lower, *entry, error);
-	for (struct tree_entry **entry = entries; *entry && !result; entry++)
+	for (struct tree_child **entry = entries; *entry && !result; entry++)
 		if (!hidden_name(*entry))
 			result = place(merge, lower, *entry, error);
 	return result;

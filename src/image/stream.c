@@ -204,7 +204,7 @@ struct stream *stream_open(const struct stream_source *source, struct stream_tot
 	return stream;
 }
 
-int stream_close(struct stream *stream, int result, const struct vmm_error *parser_error)
+int stream_finish(struct stream *stream, int result, const struct vmm_error *parser_error)
 {
 	const void *data;
 	ssize_t size = 0;

@@ -34,4 +34,4 @@ la_ssize_t stream_read(struct archive *archive, void *context, const void **data
 
 /* Takes the result of parsing the stream. Reads the rest, checks the digests and frees the stream. Returns the first
  * cause of a failure: a wrong digest comes before what the parser made of the damage. */
-int stream_close(struct stream *stream, int result, const struct vmm_error *parser_error);
+int stream_finish(struct stream *stream, int result, const struct vmm_error *parser_error);

@@ -247,7 +247,7 @@ int tar_read(const struct tar_target *target, const struct stream_source *source
 
 	if (!stream)
 		return error_no_memory(error);
-	return stream_close(stream, parse(target, stream, &parser_error), &parser_error);
+	return stream_finish(stream, parse(target, stream, &parser_error), &parser_error);
 }
 
 bool tar_index(struct pool *pool, struct inode *root, int fd)

@@ -11,19 +11,19 @@
 
 static int compare_entries(const void *a, const void *b)
 {
-	return strcmp(((const struct tree_entry *)a)->name, ((const struct tree_entry *)b)->name);
+	return strcmp(((const struct tree_child *)a)->name, ((const struct tree_child *)b)->name);
 }
 
 struct inode *tree_get(const struct inode *directory, const char *name)
 {
-	struct tree_entry **found = tfind(&(struct tree_entry){ .name = name }, &directory->entries, compare_entries);
+	struct tree_child **found = tfind(&(struct tree_child){ .name = name }, &directory->entries, compare_entries);
 
 	return found ? (*found)->inode : NULL;
 }
 
-int tree_attach(struct inode *directory, struct tree_entry *entry, struct vmm_error *error)
+int tree_attach(struct inode *directory, struct tree_child *entry, struct vmm_error *error)
 {
-	struct tree_entry **found = tsearch(entry, &directory->entries, compare_entries);
+	struct tree_child **found = tsearch(entry, &directory->entries, compare_entries);
 
 	if (!found)
 		return error_no_memory(error);
@@ -38,7 +38,7 @@ int tree_add(struct pool *pool, struct inode *directory, const char *name, struc
 {
 	struct inode *old = tree_get(directory, name);
 	size_t length = strlen(name);
-	struct tree_entry *entry;
+	struct tree_child *entry;
 
 	if (++pool->entries > pool->limits.entries)
 		return error_set(error, E2BIG,
@@ -59,9 +59,9 @@ int tree_add(struct pool *pool, struct inode *directory, const char *name, struc
 	return tree_attach(directory, entry, error);
 }
 
-void tree_remove(struct inode *directory, const char *name)
+void tree_detach(struct inode *directory, const char *name)
 {
-	if (tdelete(&(struct tree_entry){ .name = name }, &directory->entries, compare_entries))
+	if (tdelete(&(struct tree_child){ .name = name }, &directory->entries, compare_entries))
 		directory->entry_count--;
 }
 
@@ -78,16 +78,16 @@ void tree_clear(struct inode *directory)
 
 static void append_entry(const void *node, VISIT visit, void *context)
 {
-	struct tree_entry ***end = context;
+	struct tree_child ***end = context;
 
 	if (visit == postorder || visit == leaf)
-		*(*end)++ = *(struct tree_entry *const *)node;
+		*(*end)++ = *(struct tree_child *const *)node;
 }
 
-struct tree_entry **tree_list(const struct inode *directory)
+struct tree_child **tree_children(const struct inode *directory)
 {
-	struct tree_entry **list = calloc(directory->entry_count + 1, sizeof(struct tree_entry *));
-	struct tree_entry **end = list;
+	struct tree_child **list = calloc(directory->entry_count + 1, sizeof(struct tree_child *));
+	struct tree_child **end = list;
 
 	if (list)
 		twalk_r(directory->entries, append_entry, &end);

@@ -37,7 +37,7 @@ struct inode {
 	struct inode *successor;
 };
 
-struct tree_entry {
+struct tree_child {
 	const char *name;
 	struct inode *inode;
 };
@@ -72,12 +72,12 @@ int tree_add(struct pool *pool, struct inode *directory, const char *name, struc
 	     struct vmm_error *error);
 
 /* Moves an entry in from a directory that has been cleared, in place of any of the same name. */
-int tree_attach(struct inode *directory, struct tree_entry *entry, struct vmm_error *error);
-void tree_remove(struct inode *directory, const char *name);
+int tree_attach(struct inode *directory, struct tree_child *entry, struct vmm_error *error);
+void tree_detach(struct inode *directory, const char *name);
 void tree_clear(struct inode *directory);
 
 /* The entries in strcmp's order, then NULL. The caller frees the array. Returns NULL if memory is short. */
-struct tree_entry **tree_list(const struct inode *directory);
+struct tree_child **tree_children(const struct inode *directory);
 
 /* Both follow symbolic links as if root were the host's, and start a relative path at from. */
 struct inode *tree_find(struct inode *root, struct inode *from, const char *path);
