@@ -79,6 +79,8 @@ int put_action(struct call *call, struct vmm_error *error)
 		return api_start(call->api, NULL, error);
 	if (!api_started(call->api))
 		return error_set(error, EINVAL, "%s needs a VM that has started", names[action.action_type]);
+	if (action.action_type == SEND_CTRL_ALT_DEL && call->api->sandbox)
+		return error_set(error, EINVAL, "a sandbox has no keyboard; stop it with DELETE /sandbox");
 	if (action.action_type == SEND_CTRL_ALT_DEL)
 		return vmm_send_ctrl_alt_del(call->api->vm, error);
 	metrics_flush(call->api);

@@ -176,6 +176,11 @@ static int decode_mode(const char *text, uint32_t *mode, struct vmm_error *error
 	return 0;
 }
 
+static bool names_directory(const char *path)
+{
+	return *path && path[strlen(path) - 1] == '/';
+}
+
 int put_sandbox_file(struct call *call, struct vmm_error *error)
 {
 	static const struct exchange_ops ops = { .receive = send_to_job, .answer = answer_put, .destroy = destroy };
@@ -185,7 +190,7 @@ int put_sandbox_file(struct call *call, struct vmm_error *error)
 		FIELD(query, mode),
 		{ 0 },
 	};
-	struct query query = { 0 };
+	struct query query = { .path = "" };
 	struct vmm_copy copy = { 0 };
 	int result = schema_decode(fields, call->body, &query, error);
 
@@ -193,6 +198,8 @@ int put_sandbox_file(struct call *call, struct vmm_error *error)
 		result = decode_mode(query.mode, &copy.mode, error);
 	if (result < 0)
 		return result;
+	if (names_directory(query.path))
+		return error_field(error, "path", EISDIR, "it ends with a slash; add the file's name");
 	copy.guest_path = query.path;
 	copy.user = query.user;
 	return begin_copy(call, &ops, &copy, error);

@@ -44,7 +44,7 @@ static int start_server(char *vmm)
 	int client = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	char *argv[] = { vmm, "--api-sock", address.sun_path, NULL };
 
-	snprintf(address.sun_path, sizeof(address.sun_path), "/tmp/vmm-bench-%d.sock", getpid());
+	snprintf(address.sun_path, sizeof(address.sun_path), "bench-%d.sock", getpid());
 	require(posix_spawn(&server, vmm, NULL, NULL, argv, NULL) == 0, "cannot run vmm");
 	atexit(stop_server);
 	while (connect(client, (struct sockaddr *)&address, sizeof(address)) < 0) {

@@ -186,6 +186,7 @@ static const struct {
 	{ "POST /sandbox/exec", NULL },
 	{ "GET /sandbox/files?", "" },
 	{ "PUT /sandbox/files?", NULL },
+	{ "DELETE /sandbox?", "" },
 };
 enum { EXEC_TEXT, EXEC_TEXT_STREAM, EXEC_BASE64, EXEC_BASE64_STREAM, GET_FILE, FIRST_FREE_QUERY = 8 };
 

@@ -230,6 +230,7 @@ def test_files_and_their_names(box):
         ("GET", "", 400, "path: this key is required"),
         ("GET", "path=", 400, "path: "),
         ("PUT", "path=a&mode=8", 400, "mode: "),
+        ("PUT", "path=fresh/", 400, "add the file's name"),
         ("PUT", "path=empty/below", 400, "Not a directory"),
     ]:
         seen, body = files(box, method, query, bytes(MIB) if method == "PUT" else None)
@@ -317,6 +318,7 @@ def test_the_rest_of_the_api_in_a_sandbox(box, template):
     assert "/sandbox/template" in box.api.refused(
         "PUT", "/snapshot/create", {"snapshot_path": "s", "mem_file_path": "m"}
     )
+    assert "DELETE /sandbox" in box.api.refused("PUT", "/actions", {"action_type": "SendCtrlAltDel"})
     assert "No such file" in box.api.refused("PUT", "/sandbox/template", {"path": "absent/below"})
     assert shell(box, "true")["status"] == 0
 
