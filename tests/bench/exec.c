@@ -2,7 +2,8 @@
  * usage: bench_exec VMM KERNEL ROOT [ROUNDS]
  *
  * The time to run `true` in a sandbox that is up: through libvmm, and over HTTP on a connection that stays open. The
- * two take turns. Then the rate at which a file goes in and out over HTTP.
+ * two take turns. Then the rate at which a file goes in and out over HTTP. The working directory gets the socket and
+ * the guests' disks.
  */
 #include <signal.h>
 #include <spawn.h>
@@ -145,7 +146,7 @@ static void measure_files(int client)
 
 int main(int argc, char **argv)
 {
-	struct vmm_sandbox_options options = { .size = sizeof(options) };
+	struct vmm_sandbox_options options = { .size = sizeof(options), .scratch_dir = "." };
 	size_t rounds = argc > 4 ? strtoul(argv[4], NULL, 10) : 50;
 	AUTO_FREE uint64_t *times = calloc(2 * rounds + 1, sizeof(*times));
 	AUTO_FREE char *body = NULL;
@@ -156,7 +157,8 @@ int main(int argc, char **argv)
 	require(argc >= 4 && rounds && times, "usage: bench_exec VMM KERNEL ROOT [ROUNDS]");
 	options.kernel = argv[2];
 	options.root = argv[3];
-	require(asprintf(&body, "{\"kernel\":\"%s\",\"root\":\"%s\"}", argv[2], argv[3]) > 0, "out of memory");
+	require(asprintf(&body, "{\"kernel\":\"%s\",\"root\":\"%s\",\"scratch_dir\":\".\"}", argv[2], argv[3]) > 0,
+		"out of memory");
 	client = start_server(argv[1]);
 	send_request(client, "PUT /sandbox", body, strlen(body));
 	expect_reply(client, " 204 ", "\r\n\r\n");
