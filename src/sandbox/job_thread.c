@@ -79,7 +79,7 @@ int job_wait(void *context, struct pollfd *fds, size_t count)
 int job_connect(struct vmm_job *job, struct vmm_error *error)
 {
 	struct vmm_sandbox *sandbox = job->sandbox;
-	struct connection spare;
+	struct agent_connection spare;
 
 	pthread_mutex_lock(&sandbox->lock);
 	spare = sandbox->spare;
@@ -89,7 +89,7 @@ int job_connect(struct vmm_job *job, struct vmm_error *error)
 	if (spare.fd >= 0 && spare.is_greeted && poll(&(struct pollfd){ spare.fd, POLLIN, 0 }, 1, 0) != 0)
 		fd_close(&spare.fd);
 	if (spare.fd < 0)
-		spare = (struct connection){ .fd = vmm_sandbox_connect(sandbox, error) };
+		spare = (struct agent_connection){ .fd = vmm_sandbox_connect(sandbox, error) };
 	if (spare.fd < 0)
 		return spare.fd;
 	job->channel.fd = spare.fd;
@@ -109,7 +109,7 @@ static void keep_connection(struct vmm_job *job)
 		return;
 	pthread_mutex_lock(&sandbox->lock);
 	if (sandbox->spare.fd < 0)
-		sandbox->spare = (struct connection){ fd_take(&channel->fd), true, channel->features };
+		sandbox->spare = (struct agent_connection){ fd_take(&channel->fd), true, channel->features };
 	pthread_mutex_unlock(&sandbox->lock);
 }
 

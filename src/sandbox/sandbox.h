@@ -21,7 +21,7 @@
 #define SANDBOX_IMAGE_ID "image" /* starts the id of the drive, pmem device or share that is the root image */
 
 /* A connection to the agent between two requests. */
-struct connection {
+struct agent_connection {
 	int fd;
 	bool is_greeted;
 	uint64_t features;
@@ -41,7 +41,7 @@ struct vmm_sandbox {
 	size_t job_count;
 
 	pthread_mutex_t lock; /* over spare and console, and keeps vmm_vsock_open out of a snapshot */
-	struct connection spare;
+	struct agent_connection spare;
 
 	struct thread supervisor;
 	int doorbell;
