@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/uio.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -55,14 +54,16 @@ static int start_server(char *vmm)
 	return client;
 }
 
+/* The end of the library's io_uring can cut a long write short. */
 static void send_request(int client, const char *start, const char *body, size_t length)
 {
-	char head[256];
-	struct iovec parts[] = { { head, 0 }, { (void *)body, length } };
+	require(dprintf(client, "%s HTTP/1.1\r\nContent-Length: %zu\r\n\r\n", start, length) > 0, "cannot send");
+	for (size_t sent = 0; sent < length;) {
+		ssize_t count = write(client, body + sent, length - sent);
 
-	parts[0].iov_len =
-		(size_t)snprintf(head, sizeof(head), "%s HTTP/1.1\r\nContent-Length: %zu\r\n\r\n", start, length);
-	require(writev(client, parts, ARRAY_SIZE(parts)) == (ssize_t)(parts[0].iov_len + length), "cannot send");
+		require(count > 0, "cannot send");
+		sent += (size_t)count;
+	}
 }
 
 /* Reads a short reply that ends with this text. */
