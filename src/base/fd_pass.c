@@ -3,14 +3,12 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "base/error.h"
-
 union control {
 	struct cmsghdr header;
 	char room[CMSG_SPACE(FD_PASS_MAX * sizeof(int))];
 };
 
-int fd_pass_send(int socket, const void *bytes, size_t length, const int *fds, size_t count)
+ssize_t fd_pass_send(int socket, const void *bytes, size_t length, const int *fds, size_t count)
 {
 	union control control = { .header = { .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS } };
 	struct iovec body = { (void *)bytes, length };
@@ -22,7 +20,7 @@ int fd_pass_send(int socket, const void *bytes, size_t length, const int *fds, s
 	memcpy(CMSG_DATA(&control.header), fds, given * sizeof(int));
 	control.header.cmsg_len = CMSG_LEN(given * sizeof(int));
 	message.msg_controllen = given ? CMSG_SPACE(given * sizeof(int)) : 0;
-	return sendmsg(socket, &message, MSG_NOSIGNAL) < 0 ? -error_number() : 0;
+	return sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
 ssize_t fd_pass_receive(int socket, void *bytes, size_t size, int *fds, size_t count)

@@ -5,8 +5,8 @@
 
 #define FD_PASS_MAX 3
 
-/* Sends the bytes with the descriptors up to the first that is negative. Returns 0 or a negative errno. */
-int fd_pass_send(int socket, const void *bytes, size_t length, const int *fds, size_t count);
+/* Sends the bytes with the descriptors up to the first that is negative. Returns as sendmsg does. */
+ssize_t fd_pass_send(int socket, const void *bytes, size_t length, const int *fds, size_t count);
 
 /* Returns as recv does. A descriptor that did not come is -1. */
 ssize_t fd_pass_receive(int socket, void *bytes, size_t size, int *fds, size_t count);

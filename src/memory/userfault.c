@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/fd_pass.h"
 #include "base/unix_socket.h"
 
 #ifndef SO_PEERPIDFD
@@ -65,17 +66,8 @@ static size_t describe_ram(const struct memory *memory, char *text, size_t size)
 static int send_handshake(const struct userfault *userfault, const struct memory *memory, struct vmm_error *error)
 {
 	char text[1024];
-	union {
-		struct cmsghdr header;
-		char bytes[CMSG_SPACE(sizeof(int))];
-	} control = { .header = { CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS } };
-	struct iovec body = { text, describe_ram(memory, text, sizeof(text)) };
-	struct msghdr message = {
-		.msg_iov = &body, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof(control)
-	};
 
-	memcpy(CMSG_DATA(&control.header), &userfault->fd, sizeof(int));
-	if (sendmsg(userfault->socket, &message, MSG_NOSIGNAL) < 0)
+	if (fd_pass_send(userfault->socket, text, describe_ram(memory, text, sizeof(text)), &userfault->fd, 1) < 0)
 		return error_errno(error, "cannot send to the page-fault handler");
 	return 0;
 }

@@ -6,28 +6,12 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/fd_pass.h"
 #include "base/unix_socket.h"
 
 #define PIPE_BYTES (64 * KIB)
-
-/* Release 1 sends 24 bytes and only the first descriptor, and waits for a byte first. */
-struct envelope {
-	struct msghdr message;
-	struct iovec body;
-	char bytes[24];
-	_Alignas(struct cmsghdr) char control[CMSG_SPACE(2 * sizeof(int))];
-};
-
-static void envelope_init(struct envelope *envelope)
-{
-	*envelope = (struct envelope){
-		.message = { .msg_iov = &envelope->body,
-			     .msg_iovlen = 1,
-			     .msg_control = envelope->control,
-			     .msg_controllen = sizeof(envelope->control) },
-		.body = { envelope->bytes, sizeof(envelope->bytes) },
-	};
-}
+/* Release 1 sends this much, with only the first descriptor, and waits for a byte first. */
+#define ENVELOPE_BYTES 24
 
 int listener_open(struct listener *listener, const char *name, struct vmm_error *error)
 {
@@ -94,17 +78,9 @@ static void hand_over(const struct listener *listener)
 	AUTO_CLOSE int client = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
 	AUTO_CLOSE int agent = client < 0 ? -1 : vmm_sandbox_connect(listener->sandbox, NULL);
 	const int fds[] = { agent, vmm_sandbox_event_fd(listener->sandbox) };
-	struct envelope envelope;
-	struct cmsghdr *control = (struct cmsghdr *)(void *)envelope.control;
+	const char envelope[ENVELOPE_BYTES] = "";
 
-	envelope_init(&envelope);
-	*control = (struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof(fds)),
-				     .cmsg_level = SOL_SOCKET,
-				     .cmsg_type = SCM_RIGHTS };
-	memcpy(CMSG_DATA(control), fds, sizeof(fds));
-	if (agent < 0)
-		envelope.message.msg_controllen = 0;
-	sendmsg(client, &envelope.message, MSG_NOSIGNAL);
+	fd_pass_send(client, envelope, sizeof(envelope), fds, ARRAY_SIZE(fds));
 }
 
 void listener_serve(struct listener *listener, const struct pollfd *fds)
@@ -137,15 +113,7 @@ void listener_close(const struct listener *listener)
 
 ssize_t listener_receive(int connection, int *fds)
 {
-	struct envelope envelope;
-	const struct cmsghdr *control;
-	ssize_t result;
+	char envelope[ENVELOPE_BYTES];
 
-	envelope_init(&envelope);
-	fds[0] = fds[1] = -1;
-	result = recvmsg(connection, &envelope.message, MSG_CMSG_CLOEXEC);
-	control = result > 0 ? CMSG_FIRSTHDR(&envelope.message) : NULL;
-	if (control)
-		memcpy(fds, CMSG_DATA(control), min_u64(control->cmsg_len - CMSG_LEN(0), 2 * sizeof(int)));
-	return result;
+	return fd_pass_receive(connection, envelope, sizeof(envelope), fds, 2);
 }
