@@ -192,8 +192,10 @@ static int prepare_birth(struct item *items, uint64_t *flags, int *first, struct
 	mkdir(CONTAINERS, 0700);
 	cgroup = make_cgroup(items, error);
 	result = cgroup < 0 ? cgroup : container_add_upper(items, error);
-	if (!result && peer)
-		result = other = join(peer->strings[0], peer->n[0] & SHAREABLE, error);
+	if (!result && peer) {
+		other = join(peer->strings[0], peer->n[0] & SHAREABLE, error);
+		result = other;
+	}
 	*flags |= CLONE_NEWNS | (SHAREABLE & ~(peer ? peer->n[0] : 0));
 	return result < 0 ? result : fd_take(&cgroup);
 }

@@ -76,10 +76,16 @@ static bool follow(char *path, const char *rest)
 	if (length <= 0)
 		return false;
 	errno = ENAMETOOLONG;
-	if (snprintf(joined, PATH_MAX, "%.*s%.*s/%s", *link == '/' ? 0 : kept, path, (int)length, link, rest) >= PATH_MAX)
+	if (snprintf(joined, PATH_MAX, "%.*s%.*s/%s", *link == '/' ? 0 : kept, path, (int)length, link, rest) >=
+	    PATH_MAX)
 		return false;
 	memcpy(path, joined, PATH_MAX);
 	return true;
+}
+
+static bool make(const char *path, mode_t type)
+{
+	return type == S_IFDIR ? !mkdir(path, 0755) : !mknod(path, S_IFREG | 0644, 0);
 }
 
 /* Makes what an absolute path leads to, through links that lead nowhere yet, as an image's /etc/resolv.conf may. */
@@ -95,7 +101,7 @@ static int make_target(const char *wanted, mode_t type, struct vmm_error *error)
 		char *end = strchrnul(next + 1, '/'), *rest = end + strspn(end, "/");
 
 		*end = '\0';
-		if (!access(path, F_OK) || !(*rest || type == S_IFDIR ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0))) {
+		if (!access(path, F_OK) || make(path, *rest ? S_IFDIR : type)) {
 			*end = *rest ? '/' : '\0';
 			next = end;
 		} else if (errno == EEXIST && links++ < MAX_LINKS && follow(path, rest)) {
