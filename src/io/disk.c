@@ -4,6 +4,8 @@
 
 #include "io/disk_internal.h"
 
+#define MERGED_SEGMENTS 128 /* beyond this, sharing a call saves next to nothing */
+
 void disk_enqueue(struct disk *disk, struct disk_request *request)
 {
 	disk_list_add(&disk->queued, request);
@@ -107,6 +109,60 @@ static bool is_cached_write(const struct disk_request *request)
 	return request->operation == DISK_WRITE && !request->direct && request->data.length <= DISK_INLINE_BYTES;
 }
 
+/* Moves the writes that continue the first one, each from where the last has ended, to a list of their own. */
+static struct disk_list take_neighbours(struct disk_request *first, struct disk_list *calls)
+{
+	struct disk_list run = { 0 };
+	uint64_t end = first->offset + first->data.length;
+	uint32_t segments = first->data.count;
+
+	disk_list_add(&run, first);
+	while (calls->first && is_cached_write(calls->first) && calls->first->offset == end) {
+		end += calls->first->data.length;
+		segments += calls->first->data.count;
+		if (segments > MERGED_SEGMENTS)
+			break;
+		disk_list_add(&run, disk_list_take(calls));
+	}
+	return run;
+}
+
+/* One call serves them all. A write that it does not reach is tried alone, so that each gets its own answer. */
+static void write_together(struct disk *disk, struct disk_list run)
+{
+	struct iovec segments[MERGED_SEGMENTS];
+	struct disk_request *request;
+	uint32_t count = 0;
+	ssize_t left;
+
+	for (request = run.first; request; request = request->next)
+		count += iov_clone(&request->data, segments + count).count;
+	left = pwritev(disk->image.fd, segments, (int)count, (off_t)run.first->offset);
+	while ((request = disk_list_take(&run))) {
+		ssize_t share = left > 0 ? (ssize_t)min_u64((uint64_t)left, request->data.length) : 0;
+
+		left -= share;
+		if (share)
+			disk_conclude(disk, request, share);
+		else
+			disk_call(disk, request);
+	}
+}
+
+static void make_calls(struct disk *disk, struct disk_list calls)
+{
+	struct disk_request *request;
+
+	while ((request = disk_list_take(&calls))) {
+		struct disk_list run = is_cached_write(request) ? take_neighbours(request, &calls) : (struct disk_list){ 0 };
+
+		if (run.first == run.last)
+			disk_call(disk, request);
+		else
+			write_together(disk, run);
+	}
+}
+
 void disk_run(struct disk *disk)
 {
 	struct disk_list requests = disk_list_take_all(&disk->queued);
@@ -124,8 +180,7 @@ void disk_run(struct disk *disk)
 	}
 	if (disk->in_ring && !disk_ring_submit(disk))
 		loop_defer(disk->loop, &disk->run_task);
-	while ((request = disk_list_take(&calls)))
-		disk_call(disk, request);
+	make_calls(disk, calls);
 	if (disk->in_ring)
 		disk_ring_reap(disk, false);
 }

@@ -3,11 +3,13 @@
 #include <linux/virtio_blk.h>
 #include <linux/virtio_mmio.h>
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -156,6 +158,66 @@ static void bad_requests_fail_alone(UNUSED void **state)
 	assert_int_equal(run_range(VIRTIO_BLK_T_DISCARD, 0, 8, 1), VIRTIO_BLK_S_UNSUPP);
 	assert_int_equal(lseek(image, 0, SEEK_END), IMAGE_BYTES);
 	assert_int_equal(first_word(0), 1);
+}
+
+/* Posts writes of one sector each in one batch. Each holds its own place in the list, counted from 1000. */
+static void write_sectors(const uint64_t *sectors, size_t count, uint8_t *statuses)
+{
+	struct request requests[16];
+	struct vring_used_elem used;
+
+	for (size_t i = 0; i < count; i++) {
+		requests[i] = make_request(VIRTIO_BLK_T_OUT, sectors[i], 512);
+		*(uint64_t *)requests[i].data = 1000 + i;
+		post(requests[i], 40); /* in so many pieces that ten writes need two calls */
+	}
+	for (size_t i = 0; i < count; i++)
+		assert_true(driver_take(driver, 0, &used, PATIENCE_MS));
+	for (size_t i = 0; i < count; i++)
+		statuses[i] = requests[i].data[512];
+}
+
+static unsigned long write_calls(void)
+{
+	AUTO_CLOSE int fd = open("/proc/thread-self/io", O_RDONLY);
+	char text[256] = "";
+
+	assert_true(read(fd, text, sizeof(text) - 1) > 0);
+	return strtoul(strstr(text, "syscw:") + strlen("syscw:"), NULL, 10);
+}
+
+static void neighbouring_writes_share_a_call(UNUSED void **state)
+{
+	static const uint64_t sectors[] = { 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 22, 23, 21 };
+	uint8_t statuses[ARRAY_SIZE(sectors)];
+	unsigned long before = write_calls();
+
+	write_sectors(sectors, ARRAY_SIZE(sectors), statuses);
+	assert_in_range(write_calls() - before, 4, 8); /* kicks and interrupts are writes too */
+	for (size_t i = 0; i < ARRAY_SIZE(sectors); i++) {
+		assert_int_equal(statuses[i], VIRTIO_BLK_S_OK);
+		assert_int_equal(first_word(sectors[i]), 1000 + i);
+	}
+	assert_int_equal(first_word(9), 10);
+	assert_int_equal(first_word(24), 25);
+}
+
+/* The limit cuts the shared call short in the middle of the third write, and then fails it from its start. */
+static void neighbouring_writes_fail_one_by_one(UNUSED void **state)
+{
+	static const uint64_t sectors[] = { 10, 11, 12, 13, 20, 21, 1 };
+	uint8_t statuses[ARRAY_SIZE(sectors)];
+	struct rlimit before;
+
+	signal(SIGXFSZ, SIG_IGN);
+	assert_int_equal(getrlimit(RLIMIT_FSIZE, &before), 0);
+	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 12 * 512 + 100, before.rlim_max }), 0);
+	write_sectors(sectors, ARRAY_SIZE(sectors), statuses);
+	assert_int_equal(setrlimit(RLIMIT_FSIZE, &before), 0);
+	for (size_t i = 0; i < ARRAY_SIZE(sectors); i++)
+		assert_int_equal(statuses[i], sectors[i] < 12 ? VIRTIO_BLK_S_OK : VIRTIO_BLK_S_IOERR);
+	assert_int_equal(first_word(11), 1001);
+	assert_int_equal(first_word(13), 14);
 }
 
 static void a_short_read_is_an_error(UNUSED void **state)
@@ -415,6 +477,8 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup_teardown(a_chain_is_a_byte_stream_however_it_is_cut, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(bad_requests_fail_alone, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(neighbouring_writes_share_a_call, set_up, tear_down),
+		cmocka_unit_test_setup_teardown(neighbouring_writes_fail_one_by_one, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_short_read_is_an_error, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(ranges_are_zeroed_and_discarded, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(the_id_is_the_drives, set_up, tear_down),
