@@ -158,7 +158,9 @@ int cpu_configure(const struct cpu_model *model, const struct kvm_vcpu *vcpu, st
 {
 	int result;
 
-	*cpuid = model->cpuid;
+	/* The pages of the unused entries stay untouched. */
+	cpuid->count = model->cpuid.count;
+	memcpy(cpuid->entries, model->cpuid.entries, cpuid->count * sizeof(*cpuid->entries));
 	result = cpuid_set_topology(cpuid, model->vcpu_count, model->smt, vcpu->index, error);
 	if (!result)
 		result = kvm_ioctl(vcpu->fd, KVM_SET_CPUID2, cpuid, error);

@@ -83,7 +83,7 @@ void state_save(struct state_writer *writer, const char *name, const struct stat
 {
 	size_t section = state_begin(writer, name);
 
-	for (const struct state_field *field = table->fields; field->name; field++) {
+	for (const struct state_field *field = table->fields; *field->name; field++) {
 		struct state_reader value = field_bytes(field, object);
 		size_t record = state_begin(writer, field->name);
 
@@ -194,9 +194,9 @@ static int check_all_known(struct state_reader section, const struct state_table
 	while (next_record(&section, &record)) {
 		const struct state_field *field = table->fields;
 
-		while (field->name && !is_named(&record, field->name))
+		while (*field->name && !is_named(&record, field->name))
 			field++;
-		if (!field->name)
+		if (!*field->name)
 			return error_set(error, EBADMSG, "the field \"%.*s\" is unknown; did a later release write it?",
 					 record.name_length, record.name);
 	}
@@ -211,7 +211,7 @@ static int load_section(struct state_reader section, const struct state_table *t
 
 	if (result < 0)
 		return result;
-	for (const struct state_field *field = table->fields; field->name; field++) {
+	for (const struct state_field *field = table->fields; *field->name; field++) {
 		struct state_reader value;
 
 		if (!state_find(section, field->name, 0, &value)) {
@@ -240,14 +240,14 @@ void *state_clone(const struct state_table *table, const void *object, size_t si
 	size_t total = size;
 	char *copy, *next;
 
-	for (const struct state_field *field = table->fields; field->name; field++)
+	for (const struct state_field *field = table->fields; *field->name; field++)
 		if (field->type == STATE_TYPE_STRING)
 			total += field_bytes(field, object).length;
 	copy = malloc(total);
 	if (!copy)
 		return NULL;
 	next = mempcpy(copy, object, size);
-	for (const struct state_field *field = table->fields; field->name; field++) {
+	for (const struct state_field *field = table->fields; *field->name; field++) {
 		if (field->type == STATE_TYPE_STRING && get_string(field, object)) {
 			set_string(field, copy, next);
 			next = stpcpy(next, get_string(field, object)) + 1;

@@ -19,9 +19,10 @@ enum state_type {
 	STATE_TYPE_ARRAY,  /* an array in the struct, of which a uint32_t member counts the elements in use */
 };
 
+/* It holds no pointer, so that tables need no relocation and all processes share their pages. */
 struct state_field {
-	const char *name; /* NULL ends the table */
 	enum state_type type;
+	char name[44]; /* an empty one ends the table */
 	size_t offset;
 	size_t size;
 	size_t element_size;
@@ -30,7 +31,7 @@ struct state_field {
 };
 
 #define STATE_MEMBER(key, kind, owner, member)                                                                         \
-	.name = (key), .type = (kind), .offset = offsetof(owner, member),                                              \
+	.name = "" key, .type = (kind), .offset = offsetof(owner, member),                                              \
 	.size = sizeof(__typeof__(((owner *)0)->member))
 
 /* Each goes between braces: { STATE_BYTES("mtu", struct vmm_net, mtu) }. */

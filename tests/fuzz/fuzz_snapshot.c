@@ -25,7 +25,7 @@ static const char *any_string(struct input *input, const char *usual)
 static void save(struct state_writer *writer, struct input *input, const char *name, const struct state_table *table,
 		 void *object)
 {
-	for (const struct state_field *field = table->fields; field->name; field++) {
+	for (const struct state_field *field = table->fields; *field->name; field++) {
 		void *member = (char *)object + field->offset;
 		uint64_t number;
 
