@@ -17,7 +17,7 @@ struct kvm {
 	size_t posted_page; /* where a vCPU's mapping has the queue of posted.h, or 0 */
 	int teardown_ring;  /* see kvm_defer_teardown */
 
-	const struct cpu_id *supported; /* if its owner has asked already; see survey.h */
+	const struct cpu_id *supported; /* if its owner has asked already */
 };
 
 struct kvm_vcpu {

@@ -184,6 +184,22 @@ static void on_entering(struct vcpu_group *group)
 	serial_resume(&CONTAINER_OF(group, struct machine, vcpus)->serial);
 }
 
+/* Creating the KVM VM is slow, and so is asking which CPUID it supports if the host is itself a VM. Neither depends on
+ * a setting, so the IO thread does both before it is confined, while the control thread makes the devices.
+ * Whoever needs a step that has failed repeats it, and so learns the cause. */
+static int start_io_thread(void *context, enum vmm_thread role)
+{
+	struct machine *machine = context;
+	int system = kvm_open(&machine->kvm, NULL) < 0 ? -1 : machine->kvm.system;
+
+	machine->kvm_was_tried = 1;
+	futex_wake(&machine->kvm_was_tried);
+	machine->supported->count = CPU_MAX_CPUID_ENTRIES;
+	if (system < 0 || kvm_ioctl(system, KVM_GET_SUPPORTED_CPUID, machine->supported, NULL) < 0)
+		machine->supported->count = 0;
+	return machine->hook.start ? machine->hook.start(machine->hook.context, role) : 0;
+}
+
 int machine_create(struct vmm *vm, struct vmm_error *error)
 {
 	struct machine *machine;
@@ -216,16 +232,17 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 			(struct bus_range){ BOOT_TIMER_ADDRESS, 1, machine, boot_timer_read, boot_timer_write });
 	}
 	grow_descriptor_table(vm);
-	survey_begin(&machine->survey);
 
+	machine->supported = malloc(sizeof(*machine->supported));
+	if (!machine->supported)
+		return error_no_memory(error);
 	result = loop_init(&machine->loop, error);
 	machine->has_loop = !result;
 	/* A seccomp filter takes as long to install as much of what follows, so the threads come first. */
 	if (!result)
-		result =
-			vcpu_group_create(&machine->vcpus, vm->machine_config.vcpu_count, machine_hook(machine), error);
+		result = loop_prepare(&machine->loop, (struct thread_hook){ start_io_thread, machine }, error);
 	if (!result)
-		result = loop_prepare(&machine->loop, machine_hook(machine), error);
+		result = vcpu_group_create(&machine->vcpus, vm->machine_config.vcpu_count, machine->hook, error);
 	if (!result)
 		result = add_memory(machine, error);
 	if (!result)
@@ -272,8 +289,12 @@ static int connect_lines(struct machine *machine, struct vmm_error *error)
 int machine_connect(struct machine *machine, struct vmm_error *error)
 {
 	struct kvm *kvm = &machine->kvm;
-	int result = kvm_open(kvm, error);
+	int result = 0;
 
+	while (!machine->kvm_was_tried)
+		futex_wait(&machine->kvm_was_tried, 0, 0);
+	if (kvm->vm < 0)
+		result = kvm_open(kvm, error);
 	if (!result)
 		result = kvm_set_memory(kvm, &machine->memory, machine->memory.track_writes, error);
 	if (!result)
@@ -282,11 +303,17 @@ int machine_connect(struct machine *machine, struct vmm_error *error)
 		post_writes(machine);
 	if (!result)
 		result = kvm_create_irqchip(kvm, error);
+	return result < 0 ? result : connect_lines(machine, error);
+}
+
+int machine_add_vcpus(struct machine *machine, struct vmm_error *error)
+{
+	int result = vcpu_group_open(&machine->vcpus, &machine->kvm, error);
+
 	if (!result)
-		result = connect_lines(machine, error);
-	if (!result)
-		result = vcpu_group_open(&machine->vcpus, kvm, error);
-	kvm->supported = survey_end(&machine->survey);
+		result = thread_await(&machine->loop.thread, error);
+	if (!result && machine->supported->count)
+		machine->kvm.supported = machine->supported;
 	return result;
 }
 
@@ -295,6 +322,9 @@ int machine_launch(struct machine *machine, struct vmm_error *error)
 	const struct vmm *vm = machine->vm;
 	int result = loop_start(&machine->loop, error);
 
+	machine->kvm.supported = NULL;
+	free(machine->supported);
+	machine->supported = NULL;
 	for (uint32_t i = 0; i < vm->device_count && !result; i++)
 		if (vm->devices[i].virtio->own_loop)
 			result = loop_start(vm->devices[i].virtio->own_loop, error);
@@ -379,7 +409,6 @@ void machine_destroy(struct vmm *vm)
 
 	if (!machine)
 		return;
-	survey_end(&machine->survey);
 	vcpu_group_destroy(&machine->vcpus, &machine->kvm);
 	if (vm->state == VMM_RUNNING)
 		call_on_each_loop(machine, quiesce_devices);
@@ -399,6 +428,7 @@ void machine_destroy(struct vmm *vm)
 	userfault_close(&machine->userfault);
 	memory_destroy(&machine->memory);
 	kvm_close(&machine->kvm);
+	free(machine->supported);
 	free(machine);
 	vm->machine = NULL;
 	vm->state = VMM_NOT_STARTED;

@@ -1,7 +1,8 @@
 /*
- * The machine that a start or a restore builds from the configuration. Both take the same steps:
+ * The machine that a start or a restore builds from the configuration. Both take the same steps, and fill the memory
+ * before machine_add_vcpus:
  *
- *	machine_create, (fill memory), machine_connect, (set the vCPUs' state), machine_launch, machine_resume
+ *	machine_create, machine_connect, machine_add_vcpus, (set their state), machine_launch, machine_resume
  *
  * After a failure in any of them, machine_destroy leaves the VM as it was before.
  */
@@ -11,7 +12,6 @@
 #include "devices/i8042.h"
 #include "devices/serial.h"
 #include "kvm/state.h"
-#include "kvm/survey.h"
 #include "memory/userfault.h"
 #include "vm/snapshot_memory.h"
 #include "vm/vm.h"
@@ -36,7 +36,8 @@ struct machine {
 	struct bus ports;
 	struct bus mmio;
 	struct kvm kvm;
-	struct survey survey;
+	_Atomic uint32_t kvm_was_tried; /* until then kvm is the IO thread's */
+	struct cpu_id *supported;       /* that thread fills it in before the hook; freed at the launch */
 	struct vcpu_group vcpus;
 	bool has_loop;
 	bool has_serial;
@@ -63,8 +64,9 @@ struct machine {
 /* Sets vm->machine, with memory, devices and threads that wait. Needs no KVM. */
 int machine_create(struct vmm *vm, struct vmm_error *error);
 
-/* Creates the KVM VM around them, and its vCPUs. */
+/* Sets up the KVM VM around them. */
 int machine_connect(struct machine *machine, struct vmm_error *error);
+int machine_add_vcpus(struct machine *machine, struct vmm_error *error);
 
 /* Lets the threads run. The vCPUs stay paused. */
 int machine_launch(struct machine *machine, struct vmm_error *error);

@@ -324,6 +324,8 @@ static int build(const struct restore *restore, struct vmm_error *error)
 	if (!result)
 		result = machine_connect(machine, error);
 	if (!result)
+		result = machine_add_vcpus(machine, error);
+	if (!result)
 		result = kvm_state_load(&machine->kvm, &machine->vcpus, restore->file.records,
 					restore->request.clock_realtime, &machine->msrs, error);
 	if (!result)

@@ -99,22 +99,19 @@ static int compose_command_line(struct machine *machine, struct cmdline *line, s
 	return result;
 }
 
-static int load_kernel(struct machine *machine, struct boot_result *loaded, struct vmm_error *error)
+static int load_kernel(struct machine *machine, const struct cmdline *line, struct boot_result *loaded,
+		       struct vmm_error *error)
 {
 	const struct vmm *vm = machine->vm;
 	const uint16_t flag = RESET_FLAG_UNTOUCHED;
-	struct cmdline line;
 	const struct boot_request request = { .kernel_fd = vm->kernel_fd,
 					      .initrd_fd = vm->initrd_fd,
 					      .initrd_data = vm->boot->initrd_data,
 					      .initrd_size = vm->boot->initrd_size,
-					      .command_line = line.text,
+					      .command_line = line->text,
 					      .vcpu_count = vm->machine_config.vcpu_count };
-	int result = compose_command_line(machine, &line, error);
+	int result = boot_load(&machine->memory, &request, loaded, error);
 
-	if (result < 0)
-		return result;
-	result = boot_load(&machine->memory, &request, loaded, error);
 	if (result < 0)
 		return error_prefix(error, result, "cannot boot \"%s\"", vm->boot->kernel_image_path);
 	return memory_write(&machine->memory, BOOT_RESET_FLAG, &flag, sizeof(flag)) ? 0 : -EFAULT;
@@ -135,13 +132,28 @@ static int set_up_vcpus(struct machine *machine, const struct cpu_entry *entry, 
 	return cpu_enter(&vcpus[0].kvm, entry, error);
 }
 
+/* On Intel the first vCPU adds a memory slot, which stalls for milliseconds if it closely follows the irqchip. So the
+ * kernel is loaded between the two. A bad kernel is reported first, even on a host that has no KVM. */
+static int connect_and_load(struct machine *machine, struct boot_result *loaded, struct vmm_error *error)
+{
+	struct cmdline line;
+	int result = compose_command_line(machine, &line, error);
+	int connected;
+
+	if (result < 0)
+		return result;
+	connected = machine_connect(machine, error);
+	result = load_kernel(machine, &line, loaded, error);
+	return result < 0 ? result : connected;
+}
+
 static int boot(struct machine *machine, struct vmm_error *error)
 {
 	struct boot_result loaded;
-	int result = load_kernel(machine, &loaded, error);
+	int result = connect_and_load(machine, &loaded, error);
 
 	if (!result)
-		result = machine_connect(machine, error);
+		result = machine_add_vcpus(machine, error);
 	if (result < 0)
 		return result;
 	if (loaded.is_linux && !kvm_has_hardware())
