@@ -154,7 +154,8 @@ static void make_calls(struct disk *disk, struct disk_list calls)
 	struct disk_request *request;
 
 	while ((request = disk_list_take(&calls))) {
-		struct disk_list run = is_cached_write(request) ? take_neighbours(request, &calls) : (struct disk_list){ 0 };
+		struct disk_list run =
+			is_cached_write(request) ? take_neighbours(request, &calls) : (struct disk_list){ 0 };
 
 		if (run.first == run.last)
 			disk_call(disk, request);

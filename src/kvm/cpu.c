@@ -160,6 +160,7 @@ int cpu_configure(const struct cpu_model *model, const struct kvm_vcpu *vcpu, st
 
 	/* The pages of the unused entries stay untouched. */
 	cpuid->count = model->cpuid.count;
+	cpuid->padding = 0;
 	memcpy(cpuid->entries, model->cpuid.entries, cpuid->count * sizeof(*cpuid->entries));
 	result = cpuid_set_topology(cpuid, model->vcpu_count, model->smt, vcpu->index, error);
 	if (!result)

@@ -31,7 +31,7 @@ struct state_field {
 };
 
 #define STATE_MEMBER(key, kind, owner, member)                                                                         \
-	.name = "" key, .type = (kind), .offset = offsetof(owner, member),                                              \
+	.name = "" key, .type = (kind), .offset = offsetof(owner, member),                                             \
 	.size = sizeof(__typeof__(((owner *)0)->member))
 
 /* Each goes between braces: { STATE_BYTES("mtu", struct vmm_net, mtu) }. */

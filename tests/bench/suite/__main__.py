@@ -7,6 +7,7 @@ import json
 import math
 import os
 import platform
+import random
 import re
 import resource
 import shutil
@@ -16,13 +17,12 @@ from pathlib import Path
 
 from harness import BUILD, GUEST, VMM
 
-from . import disk, limits, linux, scale, start, traffic
+from . import disk, limits, linux, programs, scale, start, traffic
 from .chart import chart
 from .core import Benchmark, Subject
 
-USUAL = [*start.BENCHMARKS, *disk.BENCHMARKS, *traffic.BENCHMARKS, *limits.BENCHMARKS, *linux.BENCHMARKS]
+USUAL = [each for module in (start, disk, traffic, limits, linux, programs) for each in module.BENCHMARKS]
 ALL = USUAL + scale.BENCHMARKS
-COLUMNS = ("vmm", "peer", "peer_uring", "limit")
 COST = r"_(ms|us|kib|kib_each|exits|cpu_percent)$"
 
 
@@ -32,10 +32,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
         allow_abbrev=False,
         description="Measures vmm, a Firecracker-compatible peer and the host's own limit in interleaved runs.",
         epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named. "
-        "function, jail, net_slots and run are programs apart: name one first, followed by its own arguments.",
+        "exec, function, image, jail, net_slots and run are programs apart: "
+        "name one first, followed by its own arguments.",
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="a benchmark, or a pattern such as 'disk_*'")
     parser.add_argument("--peer", type=Path, metavar="PATH", help="another VMM's executable")
+    parser.add_argument("--baseline", type=Path, metavar="PATH", help="another build of vmm, such as the last release")
     parser.add_argument("--runs", type=int, help="how often to run each benchmark")
     parser.add_argument("--scale", type=float, help="multiplies the work in each run (default: 1, or 0.05 if emulated)")
     parser.add_argument(
@@ -48,8 +50,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
     parser.set_defaults(bed=os.environ.get("VMM_BED"), scratch=os.environ.get("VMM_SCRATCH"))
     options = parser.parse_args()
     options.scale = options.scale or (0.05 if options.bed == "emulated" else 1)
-    if options.peer and not os.access(options.peer, os.X_OK):
-        parser.error(f"{options.peer} is not an executable")
+    for other in filter(None, (options.peer, options.baseline)):
+        if not other.is_file() or not os.access(other, os.X_OK):
+            parser.error(f"{other} is not an executable")
     for name in options.names:
         if not fnmatch.filter((each.name for each in ALL), name):
             parser.error(f"no benchmark is named {name}; see --help")
@@ -65,23 +68,27 @@ def make_subjects(options: argparse.Namespace, scratch: Path) -> list[Subject]:
         guest.read_bytes()
     ours = BUILD / "tests/bench/bench_vmm" if options.stand_in else VMM
     subjects = [Subject("vmm", Path(shutil.copy(ours, scratch / "vmm")), scratch, options.scale, options.stand_in)]
+    for name, binary in ("baseline", options.baseline), ("peer", options.peer):
+        if binary:
+            (scratch / name).mkdir()
+            copy = Path(shutil.copy(binary, scratch / name))
+            subjects.append(dataclasses.replace(subjects[0], name=name, binary=copy))
     if options.peer:
-        (scratch / "peer").mkdir()
-        peer = dataclasses.replace(subjects[0], name="peer", binary=Path(shutil.copy(options.peer, scratch / "peer")))
-        subjects += [peer, dataclasses.replace(peer, name="peer_uring", io_engine="Async")]
+        subjects.append(dataclasses.replace(subjects[-1], name="peer_uring", io_engine="Async"))
     return subjects
 
 
 def run(benchmark: Benchmark, subjects: list[Subject], runs: int) -> dict[str, dict[str, list[float]]]:
     """Returns the samples by figure and column."""
-    turns = [(each.name, benchmark.measure, each) for each in subjects if each.name in benchmark.subjects]
+    names = ("baseline", *benchmark.subjects)
+    turns = [(each.name, benchmark.measure, each) for each in subjects if each.name in names]
     turns += [("limit", benchmark.limit, subjects[0])] if benchmark.limit else []
     samples = {}
     for _ in range(runs):
         for column, measure, subject in turns:
             for figure, value in measure(subject).items():
                 samples.setdefault(figure, {}).setdefault(column, []).append(value)
-        turns.append(turns.pop(0))  # so that none always follows the same one's teardown
+        random.shuffle(turns)  # so that none always follows the same one's teardown
     return samples
 
 
@@ -117,12 +124,12 @@ def main() -> None:
         os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     host = f"{options.bed} KVM, {processor}, {os.cpu_count()} CPUs, Linux {platform.release()}"
-    columns = COLUMNS if options.peer else ("vmm", "limit")
     report, output = {"host": host, "scale": options.scale, "figures": {}}, BUILD / f"bench-{options.bed}.json"
     print(f"{host}, scale {options.scale}")
-    print_row("median (p99)", columns, "advantage")
     with tempfile.TemporaryDirectory(dir=options.scratch, prefix="vmm-bench-") as scratch:
         subjects = make_subjects(options, Path(scratch))
+        columns = [each.name for each in subjects] + ["limit"]
+        print_row("median (p99)", columns, "advantage")
         for benchmark in benchmarks:
             for figure, samples in run(benchmark, subjects, options.runs or benchmark.runs).items():
                 report["figures"][figure] = row = summarise(figure, samples)

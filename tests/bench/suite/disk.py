@@ -13,7 +13,7 @@ from harness import drive, sh
 from .core import Benchmark, Subject, io_guest, rate, timed_io
 
 BLOCK = 4096
-STRIDE = 1000003  # as in the guest
+SCATTERED = 1000003
 marks = itertools.count(1)
 
 
@@ -37,6 +37,7 @@ class Load:
     count: int
     cold: bool = False
     direct: bool = False
+    stride: int = SCATTERED
 
     def prepare(self, image: Path) -> Path:
         with open(image, "rb", buffering=0) as file:
@@ -52,7 +53,7 @@ class Load:
     def verify(self, image: Path, count: int, mark: int) -> None:
         with open(image, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             for request in range(count):
-                first = request * STRIDE % (len(data) // self.size) * self.size
+                first = request * self.stride % (len(data) // self.size) * self.size
                 for at in range(first, first + self.size, BLOCK):
                     expected = (at // BLOCK).to_bytes(8, "little") + mark.to_bytes(8, "little")
                     assert data[at : at + 16] == expected, f"the write at {at} is missing"
@@ -63,7 +64,7 @@ class Load:
         options |= {"direct": True} if self.direct else {}
         disk = drive(self.prepare(image), cache_type="Writeback", **options)
         arguments = f"device=disk op={self.op} size={self.size} depth={self.depth} count={count} mark={mark}"
-        with io_guest(subject, arguments, drives=[disk]) as vm:
+        with io_guest(subject, f"{arguments} stride={self.stride}", drives=[disk]) as vm:
             vm.until(b"READY\n")
             result = timed_io(vm, self.name, count, self.size)
         if self.op != "read":
@@ -79,7 +80,7 @@ class Load:
             "name": self.name,
             "filename": self.prepare(image),
             "ioengine": "io_uring" if self.depth > 1 else "psync",
-            "rw": f"rand{direction}",
+            "rw": f"rand{direction}" if self.stride == SCATTERED else direction,
             "bs": self.size,
             "iodepth": self.depth,
             "iodepth_batch": self.depth,
@@ -101,9 +102,12 @@ LOADS = [
     Load("disk_cold_qd32", "read", BLOCK, 32, 10_000, cold=True),
     Load("disk_direct_qd32", "read", BLOCK, 32, 50_000, cold=True, direct=True),
     Load("disk_read_128k", "read", 32 * BLOCK, 8, 16_000),
+    Load("disk_write_qd1", "write", BLOCK, 1, 10_000),
     Load("disk_write", "write", BLOCK, 32, 50_000),
+    Load("disk_write_sequential", "write", BLOCK, 32, 50_000, stride=1),
     Load("disk_write_128k", "write", 32 * BLOCK, 8, 4_000),
     Load("disk_flush", "flush", BLOCK, 1, 1_000),
+    Load("disk_flush_qd8", "flush", BLOCK, 8, 2_000),
 ]
 
 BENCHMARKS = [

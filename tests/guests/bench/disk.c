@@ -1,10 +1,10 @@
-/* op=read, write or flush (a write and then a flush), depth= at a time, scattered over the disk. Each 4 KiB block
- * starts with its own number, and a write puts mark= after that. */
+/* op=read, write or flush (a write and then a flush), depth= at a time, each stride= places beyond the last. Each 4 KiB
+ * block starts with its own number, and a write puts mark= after that. */
 #include <linux/virtio_blk.h>
 
 #include "bench.h"
 
-enum { MAX_DEPTH = 32, BLOCK = 4096, SECTOR = 512, STRIDE = 1000003 };
+enum { MAX_DEPTH = 32, BLOCK = 4096, SECTOR = 512 };
 
 static struct request {
 	uint64_t data[MAX_SIZE / BLOCK][BLOCK / 8] PAGE_ALIGNED;
@@ -41,7 +41,7 @@ void bench_disk(void)
 {
 	uint32_t type = option_is("op", "read") ? VIRTIO_BLK_T_IN : VIRTIO_BLK_T_OUT;
 	uint64_t depth = option_number("depth", 1), mark = option_number("mark", 0), sectors = size / SECTOR;
-	uint64_t capacity, sent = 0;
+	uint64_t stride = option_number("stride", 1), capacity, sent = 0;
 	bool flushes = option_is("op", "flush");
 
 	CHECK(depth <= MAX_DEPTH && depth <= count);
@@ -55,7 +55,7 @@ void bench_disk(void)
 	await_go();
 
 	for (; sent < depth; sent++)
-		post(&requests[sent], type, sent * STRIDE % places * sectors);
+		post(&requests[sent], type, sent * stride % places * sectors);
 	while (queue.next_used != queue.next_avail) {
 		virtqueue_kick(&queue);
 		await_used(&queue, 1);
@@ -66,7 +66,7 @@ void bench_disk(void)
 			if (flushes && request->header.type == VIRTIO_BLK_T_OUT)
 				post(request, VIRTIO_BLK_T_FLUSH, 0);
 			else if (sent < count)
-				post(request, type, sent++ * STRIDE % places * sectors);
+				post(request, type, sent++ * stride % places * sectors);
 		}
 	}
 }
