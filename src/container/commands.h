@@ -38,7 +38,7 @@ int command_update(struct call *call);
 int command_delete(struct call *call);
 
 /* Ends a locked container, and removes all that it has left. */
-int container_destroy(struct state *state, struct vmm_error *error);
+int container_destroy(struct oci_state *state, struct vmm_error *error);
 
 /* report.c */
 int command_state(struct call *call);

@@ -17,7 +17,7 @@ struct creation {
 	struct settings settings;
 	struct spec spec;
 	struct trees trees;
-	struct state state, pod;
+	struct oci_state state, pod;
 	struct launch launch;
 	char bundle[PATH_MAX];
 	char created[TIME_TEXT_BYTES];
@@ -26,8 +26,8 @@ struct creation {
 static void creation_close(struct creation *creation)
 {
 	fd_close(&creation->launch.socket);
-	state_close(&creation->state);
-	state_close(&creation->pod);
+	oci_state_close(&creation->state);
+	oci_state_close(&creation->pod);
 	reader_close(&creation->reader);
 	reader_close(&creation->settings_reader);
 }
@@ -46,12 +46,12 @@ static bool is_network_of(const char *path, pid_t pid)
 static int find_pod(struct creation *creation, struct vmm_error *error)
 {
 	const struct spec *spec = &creation->spec;
-	struct state *pod = &creation->pod;
-	int result = state_open(pod, creation->call->root, spec->pod, false, error);
+	struct oci_state *pod = &creation->pod;
+	int result = oci_state_open(pod, creation->call->root, spec->pod, false, error);
 
 	if (result < 0)
 		return error_prefix(error, result, "cannot find the container's pod");
-	if (pod->status == CREATING || pod->status == STOPPED || !state_has_vm(pod))
+	if (pod->status == CREATING || pod->status == STOPPED || !oci_state_has_vm(pod))
 		return error_set(error, ESRCH, "the pod %s has no VM that runs", pod->id);
 	if (!is_network_of(spec->network_path, pod->pid))
 		return error_set(error, EINVAL, "the container's network is not that of its pod %s", pod->id);
@@ -83,7 +83,7 @@ static int read_bundle(struct creation *creation, struct vmm_error *error)
 static int plan(struct creation *creation, struct vmm_error *error)
 {
 	const struct spec *spec = &creation->spec;
-	struct state *state = &creation->state;
+	struct oci_state *state = &creation->state;
 	struct vm_size size = limits_size_vm(spec->role == POD_SANDBOX ? &spec->pod_resources : &spec->resources,
 					     &creation->settings);
 	int result = spec->pod ? find_pod(creation, error) : 0;
@@ -112,7 +112,8 @@ static int save_seccomp(const struct creation *creation, struct vmm_error *error
 {
 	const struct vmm_container *container = &creation->spec.container;
 	char path[PATH_MAX];
-	AUTO_CLOSE int fd = open(state_file(&creation->state, "seccomp", path), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+	AUTO_CLOSE int fd =
+		open(oci_state_file(&creation->state, "seccomp", path), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
 
 	if (fd < 0 || fd_write_all(fd, container->seccomp, container->seccomp_size) < 0)
 		return error_errno(error, "cannot write \"%s\"", path);
@@ -123,13 +124,13 @@ static int save_seccomp(const struct creation *creation, struct vmm_error *error
 static int prepare(struct creation *creation, struct vmm_error *error)
 {
 	const struct spec *spec = &creation->spec;
-	struct state *state = &creation->state;
-	const struct state *vm = spec->pod ? &creation->pod : state;
+	struct oci_state *state = &creation->state;
+	const struct oci_state *vm = spec->pod ? &creation->pod : state;
 	int result = cgroups_name(&creation->reader, spec->cgroups_path, state->id, creation->call->systemd_cgroup,
 				  &state->cgroup, error);
 
 	if (!result)
-		result = state_save(state, error) ?: save_seccomp(creation, error);
+		result = oci_state_save(state, error) ?: save_seccomp(creation, error);
 	if (!result)
 		result = trees_reserve(&creation->trees, vm, state->id, error);
 	return result < 0 || !spec->pod ? result : trees_add(&creation->trees, vm, error);
@@ -138,7 +139,7 @@ static int prepare(struct creation *creation, struct vmm_error *error)
 static int start_proxy(struct creation *creation, struct vmm_error *error)
 {
 	struct launch *launch = &creation->launch;
-	struct state *state = &creation->state;
+	struct oci_state *state = &creation->state;
 	int result;
 
 	*launch = (struct launch){
@@ -155,14 +156,14 @@ static int start_proxy(struct creation *creation, struct vmm_error *error)
 	if (*launch->cgroup || !result)
 		state->cgroup = *launch->cgroup ? launch->cgroup : NULL;
 	if (!result)
-		result = state_adopt(state, launch->pid, error) ?: state_save(state, error);
+		result = oci_state_adopt(state, launch->pid, error) ?: oci_state_save(state, error);
 	return result;
 }
 
 /* The hooks run while the guest boots. */
 static int finish(struct creation *creation, struct vmm_error *error)
 {
-	struct state *state = &creation->state;
+	struct oci_state *state = &creation->state;
 	int result = hooks_run(state, "prestart", error) ?: hooks_run(state, "createRuntime", error);
 
 	if (!result)
@@ -170,7 +171,7 @@ static int finish(struct creation *creation, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	state->status = CREATED;
-	return state_save(state, error) ?: launch_commit(&creation->launch, error);
+	return oci_state_save(state, error) ?: launch_commit(&creation->launch, error);
 }
 
 static int create(struct creation *creation)
@@ -180,7 +181,7 @@ static int create(struct creation *creation)
 	int result = read_bundle(creation, error) ?: plan(creation, error);
 
 	if (!result)
-		result = state_create(&creation->state, call->root, call->id, error);
+		result = oci_state_create(&creation->state, call->root, call->id, error);
 	if (result < 0)
 		return result;
 	result = prepare(creation, error);

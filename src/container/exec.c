@@ -38,10 +38,10 @@ static int describe_process(struct call *call, json_t *process)
 	return failed ? error_set(&call->error, EINVAL, "the command line is not UTF-8") : 0;
 }
 
-static int load_seccomp(const struct state *state, struct reader *reader, struct vmm_container *container)
+static int load_seccomp(const struct oci_state *state, struct reader *reader, struct vmm_container *container)
 {
 	char path[PATH_MAX];
-	AUTO_CLOSE int fd = fd_open_file(state_file(state, "seccomp", path), O_RDONLY, reader->error);
+	AUTO_CLOSE int fd = fd_open_file(oci_state_file(state, "seccomp", path), O_RDONLY, reader->error);
 	uint64_t size = 0;
 	void *code = fd < 0 || fd_size(fd, &size) < 0 ? NULL : reader_allocate(reader, size, 1);
 
@@ -52,7 +52,7 @@ static int load_seccomp(const struct state *state, struct reader *reader, struct
 	return 0;
 }
 
-static int read_process(struct call *call, struct state *state, struct reader *reader, struct process_spec *process,
+static int read_process(struct call *call, struct oci_state *state, struct reader *reader, struct process_spec *process,
 			struct vmm_container *container)
 {
 	/* The container was allowed to run without its labels, or has none. */
@@ -90,13 +90,13 @@ static int start(struct call *call, struct launch *launch)
 
 int command_exec(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
-	AUTO_STATE struct state vm = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
+	AUTO_STATE struct oci_state vm = STATE_NONE;
 	AUTO_READER struct reader reader = { 0 };
 	struct vmm_container container = { .size = sizeof(container), .id = call->id };
 	struct process_spec process = { 0 };
 	struct launch launch = { &call->launch, &process, &container, &state, &vm, .socket = -1 };
-	int result = state_open(&state, call->root, call->id, false, &call->error);
+	int result = oci_state_open(&state, call->root, call->id, false, &call->error);
 
 	if (result < 0)
 		return result;
@@ -104,6 +104,6 @@ int command_exec(struct call *call)
 		return error_set(&call->error, ESRCH, "cannot exec in a %s container", status_names[state.status].text);
 	result = read_process(call, &state, &reader, &process, &container);
 	if (!result)
-		result = state_open_vm(&vm, &state, &call->error);
+		result = oci_state_open_vm(&vm, &state, &call->error);
 	return result ?: start(call, &launch);
 }

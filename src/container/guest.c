@@ -15,12 +15,12 @@
 #define SOCKET "socket" /* in the current directory, since its whole path may be too long for a socket's */
 
 struct errand {
-	const struct state *vm;
+	const struct oci_state *vm;
 	struct vmm_container_change change;
 	bool join_network;
 };
 
-static int create_sandbox(const struct state *state, const char *share, const struct settings *settings,
+static int create_sandbox(const struct oci_state *state, const char *share, const struct settings *settings,
 			  struct vmm_sandbox **sandbox, struct vmm_error *error)
 {
 	struct vmm_mount trees = { .size = sizeof(trees), .host_path = share, .guest_path = TREES_IN_GUEST };
@@ -50,7 +50,7 @@ static int create_sandbox(const struct state *state, const char *share, const st
 	return result < 0 && error->field ? error_prefix(error, result, "the VM's %s", error->field) : result;
 }
 
-int guest_boot(const struct state *state, const struct trees *trees, const struct settings *settings,
+int guest_boot(const struct oci_state *state, const struct trees *trees, const struct settings *settings,
 	       struct vmm_sandbox **sandbox, int *listener, struct vmm_error *error)
 {
 	char share[PATH_MAX];
@@ -63,7 +63,7 @@ int guest_boot(const struct state *state, const struct trees *trees, const struc
 	if (result < 0)
 		return result;
 	confine_bounds();
-	result = create_sandbox(state, state_file(state, "share", share), settings, sandbox, error);
+	result = create_sandbox(state, oci_state_file(state, "share", share), settings, sandbox, error);
 	if (result < 0)
 		return result;
 	if (!mount_become_root(share))
@@ -84,7 +84,7 @@ static int refuse_connection(UNUSED void *context, struct vmm_error *error)
 	return error_set(error, EIO, "the agent in the guest has closed its connection");
 }
 
-static int ask_for_connection(const struct state *vm, int *fds, struct vmm_error *error)
+static int ask_for_connection(const struct oci_state *vm, int *fds, struct vmm_error *error)
 {
 	AUTO_CLOSE int socket = chdir(vm->path) < 0 ? -1 : unix_connect(SOCKET, 0, NULL);
 	char byte;
@@ -94,7 +94,7 @@ static int ask_for_connection(const struct state *vm, int *fds, struct vmm_error
 	return fds[0] < 0 ? error_set(error, EAGAIN, "the VM of %s cannot take another process now", vm->id) : 0;
 }
 
-int guest_attach(const struct state *vm, struct vmm_sandbox **sandbox, struct vmm_error *error)
+int guest_attach(const struct oci_state *vm, struct vmm_sandbox **sandbox, struct vmm_error *error)
 {
 	struct vmm_sandbox_link link = { .size = sizeof(link), .connect = refuse_connection };
 	int fds[2];
@@ -114,7 +114,7 @@ int guest_attach(const struct state *vm, struct vmm_sandbox **sandbox, struct vm
 	return result ?: confine_main_thread(error);
 }
 
-static int take_network(const struct state *vm, struct network_copy *copy, struct vmm_error *error)
+static int take_network(const struct oci_state *vm, struct network_copy *copy, struct vmm_error *error)
 {
 	int result;
 
@@ -137,13 +137,13 @@ static int run_errand(void *context, struct vmm_error *error)
 	return result ?: vmm_sandbox_change(sandbox, &errand->change, NULL, error);
 }
 
-int guest_change(const struct state *state, struct vmm_container_change change, bool join_network, int timeout_ms,
+int guest_change(const struct oci_state *state, struct vmm_container_change change, bool join_network, int timeout_ms,
 		 struct vmm_error *error)
 {
-	AUTO_STATE struct state vm = STATE_NONE;
+	AUTO_STATE struct oci_state vm = STATE_NONE;
 	struct errand errand = { &vm, change, join_network };
 
 	errand.change.size = sizeof(change);
 	errand.change.id = state->id;
-	return state_open_vm(&vm, state, error) ?: child_call(run_errand, &errand, timeout_ms, error);
+	return oci_state_open_vm(&vm, state, error) ?: child_call(run_errand, &errand, timeout_ms, error);
 }

@@ -36,11 +36,11 @@ void hooks_check(struct node hooks)
 	}
 }
 
-int hooks_run(struct state *state, const char *point, struct vmm_error *error)
+int hooks_run(struct oci_state *state, const char *point, struct vmm_error *error)
 {
 	AUTO_READER struct reader reader = { .name = "config.json", .error = error };
 	struct node list = node_get((struct node){ &reader, state->hooks, "hooks" }, point);
-	json_auto_t *description = node_length(list) ? state_describe(state) : NULL;
+	json_auto_t *description = node_length(list) ? oci_state_describe(state) : NULL;
 	AUTO_FREE char *input = description ? json_dumps(description, JSON_COMPACT) : NULL;
 
 	for (size_t i = 0; i < node_length(list); i++) {

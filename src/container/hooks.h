@@ -10,4 +10,4 @@ void hooks_check(struct node hooks);
 
 /* Each gets the container's state on stdin. The first failure ends the list, unless the specification only wants a
  * warning for it. */
-int hooks_run(struct state *state, const char *point, struct vmm_error *error);
+int hooks_run(struct oci_state *state, const char *point, struct vmm_error *error);

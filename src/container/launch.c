@@ -58,7 +58,7 @@ static int check_terminal(const struct launch *launch, struct vmm_error *error)
 }
 
 /* Anything else that we hold would keep a lock, or lead out of the confinement. */
-static void arrange_descriptors(int socket, int console, struct state *vm)
+static void arrange_descriptors(int socket, int console, struct oci_state *vm)
 {
 	int high_socket = fcntl(socket, F_DUPFD, FIRST_FREE_FD), high_vm = fcntl(vm->process, F_DUPFD, FIRST_FREE_FD);
 
@@ -107,7 +107,7 @@ static int move_in(const struct launch *launch, char *cgroup, struct vmm_error *
 	return result < 0 || launch->vm ? result : enter_namespaces(spec, error);
 }
 
-static noreturn void become_proxy(const struct launch *launch, const struct state *vm, const char *cgroup, int gate)
+static noreturn void become_proxy(const struct launch *launch, const struct oci_state *vm, const char *cgroup, int gate)
 {
 	struct proxy proxy = { launch->process, launch->container, .runtime = RUNTIME_FD, .listener = -1 };
 	struct vmm_error error;
@@ -134,7 +134,7 @@ static noreturn void become_proxy(const struct launch *launch, const struct stat
 
 static noreturn void go_between(const struct launch *launch, int socket, int console)
 {
-	struct state vm = launch->vm ? *launch->vm : (struct state)STATE_NONE;
+	struct oci_state vm = launch->vm ? *launch->vm : (struct oci_state)STATE_NONE;
 	struct birth birth = { 0 };
 	int gate[2];
 

@@ -18,8 +18,8 @@ struct launch {
 	const struct launch_options *options;
 	const struct process_spec *process;
 	const struct vmm_container *container;
-	const struct state *state;
-	const struct state *vm; /* the one to attach to; NULL to boot one */
+	const struct oci_state *state;
+	const struct oci_state *vm; /* the one to attach to; NULL to boot one */
 
 	/* For a container's first process; else NULL. */
 	const struct spec *spec;

@@ -17,9 +17,9 @@
 #define LAST_CHANCE_MS 5000 /* for the guest to do a SIGKILL, before the host does */
 #define EXIT_MS 30000
 
-static int open_in(struct call *call, struct state *state, enum status wanted, const char *verb)
+static int open_in(struct call *call, struct oci_state *state, enum status wanted, const char *verb)
 {
-	int result = state_open(state, call->root, call->id, true, &call->error);
+	int result = oci_state_open(state, call->root, call->id, true, &call->error);
 
 	if (result < 0 || state->status == wanted)
 		return result;
@@ -31,32 +31,32 @@ static int open_in(struct call *call, struct state *state, enum status wanted, c
 /* An engine may make the network as late as this. */
 int command_start(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 	struct vmm_container_change change = { .signal = SIGCONT };
 	int result = open_in(call, &state, CREATED, "start");
 
 	if (!result)
-		result = guest_change(&state, change, state_has_vm(&state), ANSWER_MS, &call->error);
+		result = guest_change(&state, change, oci_state_has_vm(&state), ANSWER_MS, &call->error);
 	if (result < 0)
 		return result;
 	state.status = RUNNING;
-	result = state_save(&state, &call->error);
+	result = oci_state_save(&state, &call->error);
 	fd_close(&state.lock);
 	return result ?: hooks_run(&state, "poststart", &call->error);
 }
 
 /* The guest goes first, so that what the process had mapped or printed still comes out. But it is not trusted. */
-static int end_process(const struct state *state, struct vmm_error *error)
+static int end_process(const struct oci_state *state, struct vmm_error *error)
 {
 	struct vmm_container_change change = { .signal = SIGKILL };
 
-	if (state_await_end(state, 0))
+	if (oci_state_await_end(state, 0))
 		return 0;
 	if (state->status != CREATING && state->status != STOPPED &&
-	    !guest_change(state, change, false, LAST_CHANCE_MS, error) && state_await_end(state, LAST_CHANCE_MS))
+	    !guest_change(state, change, false, LAST_CHANCE_MS, error) && oci_state_await_end(state, LAST_CHANCE_MS))
 		return 0;
 	pidfd_send_signal(state->process, SIGKILL, NULL, 0);
-	return state_await_end(state, EXIT_MS) ? 0 : error_set(error, EBUSY, "process %d does not end", state->pid);
+	return oci_state_await_end(state, EXIT_MS) ? 0 : error_set(error, EBUSY, "process %d does not end", state->pid);
 }
 
 static int parse_signal(const char *text, uint32_t *signal, struct vmm_error *error)
@@ -75,12 +75,12 @@ static int parse_signal(const char *text, uint32_t *signal, struct vmm_error *er
 
 int command_kill(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 	struct vmm_container_change change = { .signal_all = call->all };
 	int result = parse_signal(*call->rest ?: "TERM", &change.signal, &call->error);
 
 	if (!result)
-		result = state_open(&state, call->root, call->id, false, &call->error);
+		result = oci_state_open(&state, call->root, call->id, false, &call->error);
 	if (result < 0 || (state.status == STOPPED && call->all))
 		return result;
 	if (state.status == STOPPED || state.status == CREATING)
@@ -92,12 +92,12 @@ int command_kill(struct call *call)
 		return end_process(&state, &call->error);
 	result = guest_change(&state, change, false, ANSWER_MS, &call->error);
 	/* It may have been quicker to end than its guest was to answer. */
-	return result < 0 && result != -ESRCH && state_await_end(&state, LAST_CHANCE_MS) ? 0 : result;
+	return result < 0 && result != -ESRCH && oci_state_await_end(&state, LAST_CHANCE_MS) ? 0 : result;
 }
 
 static int freeze(struct call *call, enum status from, enum status to, const char *verb)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 	const char *const lines[] = { to == PAUSED ? "cgroup.freeze=1" : "cgroup.freeze=0", NULL };
 	int result = open_in(call, &state, from, verb);
 
@@ -105,7 +105,7 @@ static int freeze(struct call *call, enum status from, enum status to, const cha
 		result = guest_change(&state, (struct vmm_container_change){ .limits = lines }, false, ANSWER_MS,
 				      &call->error);
 	state.status = to;
-	return result ?: state_save(&state, &call->error);
+	return result ?: oci_state_save(&state, &call->error);
 }
 
 int command_pause(struct call *call)
@@ -118,21 +118,21 @@ int command_resume(struct call *call)
 	return freeze(call, PAUSED, RUNNING, "resume");
 }
 
-static int check_growth(const struct state *state, const struct resources *resources, struct vmm_error *error)
+static int check_growth(const struct oci_state *state, const struct resources *resources, struct vmm_error *error)
 {
 	struct vm_size size = limits_size_vm(resources, &(struct settings){ 0 });
 
 	if (size.memory_mib > state->memory_mib || size.cpus > state->cpus)
 		return error_set(error, ERANGE, "a VM cannot grow: this one has %lu MiB and %u processors",
 				 state->memory_mib, state->cpus);
-	if (!state_has_vm(state) && (resources->cpus || resources->mems))
+	if (!oci_state_has_vm(state) && (resources->cpus || resources->mems))
 		return error_set(error, EINVAL, "a container in a pod cannot choose the host's processors");
 	return 0;
 }
 
 int command_update(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 	AUTO_READER struct reader reader = { 0 };
 	struct vmm_error *error = &call->error;
 	struct vmm_container_change change = { 0 };
@@ -144,7 +144,7 @@ int command_update(struct call *call)
 	spec_read_resources(&resources,
 			    reader_load(&reader, strcmp(call->resources, "-") ? call->resources : "/dev/stdin", error));
 	change.limits = limits_for_guest(&reader, &resources);
-	result = reader.result ?: state_open(&state, call->root, call->id, true, error);
+	result = reader.result ?: oci_state_open(&state, call->root, call->id, true, error);
 	if (!result && state.status == STOPPED)
 		return error_set(error, ESRCH, "container not running");
 	if (!result)
@@ -164,18 +164,18 @@ static int restore_network(void *path, UNUSED struct vmm_error *error)
 	return 0;
 }
 
-static void release_trees(const struct state *state)
+static void release_trees(const struct oci_state *state)
 {
-	AUTO_STATE struct state vm = STATE_NONE;
+	AUTO_STATE struct oci_state vm = STATE_NONE;
 	struct vmm_error error;
 
-	if (!state->vm || state_has_vm(state))
+	if (!state->vm || oci_state_has_vm(state))
 		trees_release(state, NULL);
-	else if (!state_open_vm(&vm, state, &error))
+	else if (!oci_state_open_vm(&vm, state, &error))
 		trees_release(&vm, state->id);
 }
 
-int container_destroy(struct state *state, struct vmm_error *error)
+int container_destroy(struct oci_state *state, struct vmm_error *error)
 {
 	int result = end_process(state, error);
 
@@ -186,7 +186,7 @@ int container_destroy(struct state *state, struct vmm_error *error)
 	if (result < 0)
 		return result;
 	release_trees(state);
-	result = state_remove(state, error);
+	result = oci_state_remove(state, error);
 	state->status = STOPPED;
 	fd_close(&state->lock);
 	return result ?: hooks_run(state, "poststop", error);
@@ -194,8 +194,8 @@ int container_destroy(struct state *state, struct vmm_error *error)
 
 int command_delete(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
-	int result = state_open(&state, call->root, call->id, true, &call->error);
+	AUTO_STATE struct oci_state state = STATE_NONE;
+	int result = oci_state_open(&state, call->root, call->id, true, &call->error);
 
 	if (result < 0)
 		return result == -ENOENT && call->force ? 0 : result;

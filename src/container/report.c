@@ -27,22 +27,23 @@ static int choose_format(struct call *call)
 
 int command_state(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 
-	return state_open(&state, call->root, call->id, false, &call->error) ?: print(call, state_describe(&state));
+	return oci_state_open(&state, call->root, call->id, false, &call->error)
+		       ?: print(call, oci_state_describe(&state));
 }
 
 static int list_one(struct call *call, const char *id, json_t *list)
 {
-	AUTO_STATE struct state state = STATE_NONE;
-	int result = state_open(&state, call->root, id, false, &call->error);
+	AUTO_STATE struct oci_state state = STATE_NONE;
+	int result = oci_state_open(&state, call->root, id, false, &call->error);
 
 	if (result < 0)
 		return result == -ENOENT ? 0 : result;
 	if (call->quiet)
 		puts(id);
 	else if (list)
-		json_array_append_new(list, state_describe(&state));
+		json_array_append_new(list, oci_state_describe(&state));
 	else
 		printf("%-24s %-8d %-9s %-31s %s\n", id, state.status == STOPPED ? 0 : state.pid,
 		       status_names[state.status].text, state.created ?: "", state.bundle ?: "");
@@ -83,10 +84,10 @@ static void add_pid(void *list, pid_t pid)
 /* Engines look these up on the host, so they are the proxies and not the guest's processes. */
 int command_ps(struct call *call)
 {
-	AUTO_STATE struct state state = STATE_NONE;
+	AUTO_STATE struct oci_state state = STATE_NONE;
 	json_auto_t *list = json_array();
 	int format = choose_format(call);
-	int result = format < 0 ? format : state_open(&state, call->root, call->id, false, &call->error);
+	int result = format < 0 ? format : oci_state_open(&state, call->root, call->id, false, &call->error);
 
 	if (result < 0)
 		return result;

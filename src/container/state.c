@@ -19,7 +19,7 @@ const struct word status_names[] = {
 	{ "paused", PAUSED },     { "stopped", STOPPED }, { "", 0 },
 };
 
-const char *state_file(const struct state *state, const char *name, char buffer[PATH_MAX])
+const char *oci_state_file(const struct oci_state *state, const char *name, char buffer[PATH_MAX])
 {
 	snprintf(buffer, PATH_MAX, "%s/%s", state->path, name);
 	return buffer;
@@ -30,7 +30,7 @@ static int does_not_exist(const char *id, struct vmm_error *error)
 	return error_set(error, ENOENT, "container does not exist: %s", id);
 }
 
-static int locate(struct state *state, const char *root, const char *id, struct vmm_error *error)
+static int locate(struct oci_state *state, const char *root, const char *id, struct vmm_error *error)
 {
 	AUTO_FREE char *folder = realpath(root, NULL);
 	int result = vmm_container_check_id(id, error);
@@ -45,7 +45,7 @@ static int locate(struct state *state, const char *root, const char *id, struct 
 	return 0;
 }
 
-static int take_lock(struct state *state, struct vmm_error *error)
+static int take_lock(struct oci_state *state, struct vmm_error *error)
 {
 	struct stat status;
 
@@ -57,7 +57,7 @@ static int take_lock(struct state *state, struct vmm_error *error)
 	return status.st_nlink ? 0 : does_not_exist(state->id, error);
 }
 
-int state_create(struct state *state, const char *root, const char *id, struct vmm_error *error)
+int oci_state_create(struct oci_state *state, const char *root, const char *id, struct vmm_error *error)
 {
 	struct place place;
 	int result = place_open(&place, root, PLACE_CREATE | PLACE_FOLLOW, OWNER_CALLER, error);
@@ -92,7 +92,7 @@ static uint64_t read_start_time(pid_t pid)
 	return field ? strtoull(field, NULL, 10) : 0;
 }
 
-int state_adopt(struct state *state, pid_t pid, struct vmm_error *error)
+int oci_state_adopt(struct oci_state *state, pid_t pid, struct vmm_error *error)
 {
 	state->pid = pid;
 	state->process = pidfd_open(pid, 0);
@@ -100,21 +100,21 @@ int state_adopt(struct state *state, pid_t pid, struct vmm_error *error)
 	return state->process < 0 ? error_errno(error, "cannot watch the container's process") : 0;
 }
 
-bool state_await_end(const struct state *state, int timeout_ms)
+bool oci_state_await_end(const struct oci_state *state, int timeout_ms)
 {
 	return state->process < 0 || poll(&(struct pollfd){ state->process, POLLIN, 0 }, 1, timeout_ms) > 0;
 }
 
-static void find_process(struct state *state)
+static void find_process(struct oci_state *state)
 {
 	state->process = state->pid ? pidfd_open(state->pid, 0) : -1;
 	if (state->process >= 0 && read_start_time(state->pid) != state->start_time)
 		fd_close(&state->process);
-	if (state->pid && state_await_end(state, 0))
+	if (state->pid && oci_state_await_end(state, 0))
 		state->status = STOPPED;
 }
 
-static int load(struct state *state, const char *path, struct vmm_error *error)
+static int load(struct oci_state *state, const char *path, struct vmm_error *error)
 {
 	struct node top = reader_load(&state->reader, path, error);
 
@@ -137,7 +137,7 @@ static int load(struct state *state, const char *path, struct vmm_error *error)
 	return state->reader.result;
 }
 
-int state_open(struct state *state, const char *root, const char *id, bool lock, struct vmm_error *error)
+int oci_state_open(struct oci_state *state, const char *root, const char *id, bool lock, struct vmm_error *error)
 {
 	int result = locate(state, root, id, error);
 	char path[PATH_MAX];
@@ -149,21 +149,21 @@ int state_open(struct state *state, const char *root, const char *id, bool lock,
 	if (access(state->path, F_OK) < 0 && errno == ENOENT)
 		return does_not_exist(id, error);
 	/* A create has only just begun; or, if we have the lock, it was killed. */
-	if (access(state_file(state, "state.json", path), F_OK) == 0 || errno != ENOENT)
+	if (access(oci_state_file(state, "state.json", path), F_OK) == 0 || errno != ENOENT)
 		result = load(state, path, error);
 	if (lock && state->status == CREATING)
 		state->status = STOPPED;
 	return result;
 }
 
-int state_open_vm(struct state *vm, const struct state *state, struct vmm_error *error)
+int oci_state_open_vm(struct oci_state *vm, const struct oci_state *state, struct vmm_error *error)
 {
 	char root[PATH_MAX];
 
-	return state_open(vm, state_file(state, "..", root), state->vm, false, error);
+	return oci_state_open(vm, oci_state_file(state, "..", root), state->vm, false, error);
 }
 
-static json_t *describe_for_us(const struct state *state)
+static json_t *describe_for_us(const struct oci_state *state)
 {
 	return json_pack("{s:s, s:i, s:I, s:s, s:s, s:s, s:s, s:s?, s:s?, s:I, s:i, s:O?, s:O?, s:O?}", "status",
 			 status_names[state->status].text, "pid", state->pid, "start_time",
@@ -174,20 +174,20 @@ static json_t *describe_for_us(const struct state *state)
 }
 
 /* No container outlives the host's kernel, so nothing is synced. */
-int state_save(const struct state *state, struct vmm_error *error)
+int oci_state_save(const struct oci_state *state, struct vmm_error *error)
 {
 	json_auto_t *json = describe_for_us(state);
 	char draft[PATH_MAX], path[PATH_MAX];
 
 	if (!json)
 		return error_set(error, EINVAL, "the bundle's path is not UTF-8");
-	if (json_dump_file(json, state_file(state, "state.new", draft), JSON_COMPACT) < 0 ||
-	    rename(draft, state_file(state, "state.json", path)) < 0)
+	if (json_dump_file(json, oci_state_file(state, "state.new", draft), JSON_COMPACT) < 0 ||
+	    rename(draft, oci_state_file(state, "state.json", path)) < 0)
 		return error_errno(error, "cannot write \"%s\"", draft);
 	return 0;
 }
 
-json_t *state_describe(const struct state *state)
+json_t *oci_state_describe(const struct oci_state *state)
 {
 	return json_pack("{s:s, s:s, s:s, s:i, s:s, s:s, s:s, s:O*, s:s}", "ociVersion", OCI_VERSION, "id", state->id,
 			 "status", status_names[state->status].text, "pid", state->status == STOPPED ? 0 : state->pid,
@@ -195,7 +195,7 @@ json_t *state_describe(const struct state *state)
 			 state->created ?: "0001-01-01T00:00:00Z", "annotations", state->annotations, "owner", "");
 }
 
-int state_remove(const struct state *state, struct vmm_error *error)
+int oci_state_remove(const struct oci_state *state, struct vmm_error *error)
 {
 	DIR *folder = opendir(state->path);
 	const struct dirent *entry;
@@ -208,7 +208,7 @@ int state_remove(const struct state *state, struct vmm_error *error)
 	return rmdir(state->path) < 0 ? error_errno(error, "cannot remove \"%s\"", state->path) : 0;
 }
 
-void state_close(struct state *state)
+void oci_state_close(struct oci_state *state)
 {
 	fd_close(&state->lock);
 	fd_close(&state->process);

@@ -1,7 +1,7 @@
 /*
  * What the runtime knows of a container between two of its calls: a folder under --root, named by the id.
  *
- *	state.json	struct state, replaced whole
+ *	state.json	struct oci_state, replaced whole
  *	seccomp		the compiled profile, for exec
  *	socket		where a container that has a VM hands out connections to its agent
  *	share, users	that VM's trees; see trees.h
@@ -23,7 +23,7 @@
 enum status { CREATING, CREATED, RUNNING, PAUSED, STOPPED };
 extern const struct word status_names[];
 
-struct state {
+struct oci_state {
 	const char *id;
 	char path[PATH_MAX / 2]; /* of the folder; absolute */
 	int lock;
@@ -47,35 +47,35 @@ struct state {
 	}
 
 /* Makes the folder and locks it. */
-int state_create(struct state *state, const char *root, const char *id, struct vmm_error *error);
+int oci_state_create(struct oci_state *state, const char *root, const char *id, struct vmm_error *error);
 
 /* Returns -ENOENT if there is no such container. With lock, it waits for any other call that changes the container. */
-int state_open(struct state *state, const char *root, const char *id, bool lock, struct vmm_error *error);
+int oci_state_open(struct oci_state *state, const char *root, const char *id, bool lock, struct vmm_error *error);
 
 /* Opens the container whose VM another is in, which may be that same one. */
-int state_open_vm(struct state *vm, const struct state *state, struct vmm_error *error);
+int oci_state_open_vm(struct oci_state *vm, const struct oci_state *state, struct vmm_error *error);
 
-int state_save(const struct state *state, struct vmm_error *error);
+int oci_state_save(const struct oci_state *state, struct vmm_error *error);
 
 /* Makes pid the container's process. */
-int state_adopt(struct state *state, pid_t pid, struct vmm_error *error);
+int oci_state_adopt(struct oci_state *state, pid_t pid, struct vmm_error *error);
 
 /* Waits for that process to end, and returns whether it has. */
-bool state_await_end(const struct state *state, int timeout_ms);
+bool oci_state_await_end(const struct oci_state *state, int timeout_ms);
 
-static inline bool state_has_vm(const struct state *state)
+static inline bool oci_state_has_vm(const struct oci_state *state)
 {
 	return state->vm && !strcmp(state->vm, state->id);
 }
 
 /* Returns buffer, with the path of a file in the folder. */
-const char *state_file(const struct state *state, const char *name, char buffer[PATH_MAX]);
+const char *oci_state_file(const struct oci_state *state, const char *name, char buffer[PATH_MAX]);
 
 /* What the specification calls the state: for hooks, `state` and `list`. NULL if memory is short. */
-json_t *state_describe(const struct state *state);
+json_t *oci_state_describe(const struct oci_state *state);
 
 /* Removes the folder, in which only files and empty folders may be left. */
-int state_remove(const struct state *state, struct vmm_error *error);
+int oci_state_remove(const struct oci_state *state, struct vmm_error *error);
 
-void state_close(struct state *state);
-#define AUTO_STATE __attribute__((cleanup(state_close)))
+void oci_state_close(struct oci_state *state);
+#define AUTO_STATE __attribute__((cleanup(oci_state_close)))

@@ -18,14 +18,14 @@
 
 struct addition {
 	struct trees *trees;
-	const struct state *vm;
+	const struct oci_state *vm;
 };
 
 /* Returns the folder, locked. */
-static int lock_share(const struct state *vm)
+static int lock_share(const struct oci_state *vm)
 {
 	char path[PATH_MAX];
-	AUTO_CLOSE int share = open(state_file(vm, "share", path), FOLDER);
+	AUTO_CLOSE int share = open(oci_state_file(vm, "share", path), FOLDER);
 
 	return share < 0 || flock(share, LOCK_EX) < 0 ? -1 : fd_take(&share);
 }
@@ -48,12 +48,12 @@ static bool reserve(int share, const struct tree *tree, const char *id)
 	return made(tree->is_directory ? mkdirat(share, tree->name, 0) : mknodat(share, tree->name, S_IFREG, 0));
 }
 
-int trees_reserve(const struct trees *trees, const struct state *vm, const char *id, struct vmm_error *error)
+int trees_reserve(const struct trees *trees, const struct oci_state *vm, const char *id, struct vmm_error *error)
 {
 	AUTO_CLOSE int share = -1;
 	char path[PATH_MAX];
-	bool is_done =
-		made(mkdir(state_file(vm, "share", path), 0755)) && made(mkdir(state_file(vm, "users", path), 0700));
+	bool is_done = made(mkdir(oci_state_file(vm, "share", path), 0755)) &&
+		       made(mkdir(oci_state_file(vm, "users", path), 0700));
 
 	share = is_done ? lock_share(vm) : -1;
 	is_done = share >= 0;
@@ -76,12 +76,12 @@ static int bind_tree(const struct tree *tree, struct vmm_error *error)
 	return 0;
 }
 
-int trees_mount(const struct trees *trees, const struct state *vm, struct vmm_error *error)
+int trees_mount(const struct trees *trees, const struct oci_state *vm, struct vmm_error *error)
 {
 	char share[PATH_MAX];
 	int result = 0;
 
-	state_file(vm, "share", share);
+	oci_state_file(vm, "share", share);
 	/* What the host mounts in a tree later still comes in, and nothing goes out. */
 	if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0)
 		return error_errno(error, "cannot make a mount namespace");
@@ -129,7 +129,7 @@ static int add(void *context, struct vmm_error *error)
 	return 0;
 }
 
-int trees_add(struct trees *trees, const struct state *vm, struct vmm_error *error)
+int trees_add(struct trees *trees, const struct oci_state *vm, struct vmm_error *error)
 {
 	return child_call(add, &(struct addition){ trees, vm }, -1, error);
 }
@@ -147,7 +147,7 @@ static void remove_marks(int users, const char *entry, const char *id)
 }
 
 /* Nothing here descends into an entry, so a container's files are safe whatever is mounted. */
-void trees_release(const struct state *vm, const char *id)
+void trees_release(const struct oci_state *vm, const char *id)
 {
 	AUTO_CLOSE int share = lock_share(vm);
 	DIR *users = fdopendir(openat(share, "../users", FOLDER));

@@ -32,13 +32,13 @@ int trees_plan(struct trees *trees, struct spec *spec, struct reader *reader, co
 	       const struct settings *settings);
 
 /* Makes their entries in the share of vm, for the container id. */
-int trees_reserve(const struct trees *trees, const struct state *vm, const char *id, struct vmm_error *error);
+int trees_reserve(const struct trees *trees, const struct oci_state *vm, const char *id, struct vmm_error *error);
 
 /* For the process that is to be the VMM: gives it a mount namespace with the share and its trees. */
-int trees_mount(const struct trees *trees, const struct state *vm, struct vmm_error *error);
+int trees_mount(const struct trees *trees, const struct oci_state *vm, struct vmm_error *error);
 
 /* Mounts them in a VM that runs. */
-int trees_add(struct trees *trees, const struct state *vm, struct vmm_error *error);
+int trees_add(struct trees *trees, const struct oci_state *vm, struct vmm_error *error);
 
 /* Removes the entries that no other container needs; or all, if id is NULL. */
-void trees_release(const struct state *vm, const char *id);
+void trees_release(const struct oci_state *vm, const char *id);
