@@ -24,6 +24,8 @@ patch_bochs() {
 	sed -i 's/get_vector(offset), size)/get_vector(offset), size < 4096 ? size : 4096)/' memory/misc_mem.cc
 	# It wants a posted-interrupt descriptor on a page boundary. A processor asks for 64 bytes, and KVM gives no more.
 	sed -i 's/IsValidPageAlignedPhyAddr(vm->pid_addr)/IsValidPhyAddr(vm->pid_addr) || vm->pid_addr % 64/' cpu/vmx.cc
+	# When an EPT violation cuts a virtual interrupt short, it reports an earlier event, which KVM then injects.
+	sed -i 's/^ *interrupt(vector, BX_EXTERNAL_INTERRUPT, 0, 0);/vm->idt_vector_info = vector; &/' cpu/vapic.cc
 	# Its Ice Lake gets the signature of the server's, which has the same core and which the CPU templates ask for.
 	sed -i 's/0x000706e5/0x000606a6/' cpu/cpudb/intel/corei7_icelake-u.cc
 }
