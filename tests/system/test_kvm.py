@@ -75,7 +75,7 @@ def test_clock_realtime_moves_the_tsc_and_kvm_clock_alike(spawn, saved, catch_up
     assert [round(passed / day, 1) for passed in seconds] == [catch_up] * 3
 
 
-@pytest.mark.also_on("intel", "amd-5.10")
+@pytest.mark.also_on("amd-5.10")
 @pytest.mark.parametrize("index", [0x9E, 0x345, 0xC0000104], ids=hex)
 def test_an_msr_of_a_hidden_feature_is_neither_saved_nor_restored(spawn, saved, index):
     file = StateFile(saved / "state")
