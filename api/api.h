@@ -14,11 +14,17 @@ struct route_counts {
 	uint64_t failures;
 };
 
+/* When to ask a registry for an image. */
+enum api_pull { API_PULL_MISSING, API_PULL_ALWAYS, API_PULL_NEVER };
+
 /* How the process confines a sandbox. The first two are as vmm_options.thread_start. */
 struct sandbox_hooks {
 	int (*confine_thread)(void *context, enum vmm_thread role);
 	int (*confine_encoder)(void *context, enum vmm_thread role);
 	void (*release_guest)(struct vmm *vm); /* confines the main thread and resumes the VM, or ends the process */
+	/* Gives the file of a container image, until the next call. Returns -EPERM if that takes a helper. */
+	int (*find_image)(const char *reference, enum api_pull when, bool may_run_helpers, const char **path,
+			  struct vmm_error *error);
 };
 
 struct api {

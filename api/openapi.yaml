@@ -767,6 +767,8 @@ components:
       additionalProperties: false
       properties:
         root: {<<: *text, description: "An erofs or ext4 image or a directory, which is never written; by default BusyBox."}
+        image: {<<: *text, description: "In place of root: a container image by name. Its user, directory and environment apply."}
+        pull: {type: string, enum: [missing, always, never], default: missing, description: When to ask its registry.}
         template: {<<: *text, description: "A directory to clone. It settles root and the keys from kernel to root_device."}
         kernel: *text
         kernel_args: *text
@@ -815,7 +817,7 @@ components:
       additionalProperties: false
       required: [argv]
       properties:
-        argv: {type: array, minItems: 1, items: {type: string}}
+        argv: {type: array, items: {type: string}, description: It may be empty only with run_image.}
         env: *env
         workdir: *workdir
         user: *user
@@ -830,6 +832,9 @@ components:
         stream: {<<: *flag, nullable: true, description: "Send the output as it comes, with no limit."}
         tty: {<<: *flag, nullable: true, description: Give it a terminal of 80 by 24.}
         background: {<<: *flag, nullable: true, description: "Give it no streams, and reply as soon as it runs."}
+        run_image: {<<: *flag, nullable: true, description: "Run it as `vmm run --image` does, through the image's entry point."}
+        entrypoint: {<<: *text, description: "With run_image: in place of the image's entry point and command."}
+        init: {<<: *flag, nullable: true, description: "With run_image: do not make it process 1."}
     OutputLine:
       type: object
       additionalProperties: false

@@ -10,6 +10,8 @@
 
 struct body {
 	struct vmm_sandbox_options options;
+	const char *image;
+	enum api_pull pull;
 	json_t *env;
 	json_t *allow;
 	json_t *publish;
@@ -20,6 +22,9 @@ struct body {
 static const char *const root_device_names[] = {
 	[VMM_ROOT_AUTO] = "auto", [VMM_ROOT_PMEM] = "pmem", [VMM_ROOT_BLOCK] = "block", NULL
 };
+static const char *const pull_names[] = {
+	[API_PULL_MISSING] = "missing", [API_PULL_ALWAYS] = "always", [API_PULL_NEVER] = "never", NULL
+};
 static const char *const net_names[] = {
 	[VMM_SANDBOX_NET_NONE] = "none", [VMM_SANDBOX_NET_USER] = "user", [VMM_SANDBOX_NET_TAP] = "tap", NULL
 };
@@ -27,6 +32,8 @@ static const char *const net_names[] = {
 /* The options are the body's first member, so their offsets hold in both. */
 static const struct field sandbox_fields[] = {
 	FIELD(vmm_sandbox_options, root),
+	FIELD(body, image),
+	FIELD(body, pull, .names = pull_names),
 	{ .name = "template", .offset = offsetof(struct vmm_sandbox_options, template_dir), .type = FIELD_STRING },
 	FIELD(vmm_sandbox_options, kernel),
 	FIELD(vmm_sandbox_options, kernel_args),
@@ -183,6 +190,16 @@ static int require_helper(const struct api *api, const char *key, const char *pr
 			   program);
 }
 
+static int find_image(const struct api *api, struct body *body, struct vmm_error *error)
+{
+	int result = api->sandbox_hooks.find_image(body->image, body->pull, api->may_run_helpers, &body->options.image,
+						   error);
+
+	if (result == -EPERM && !api->may_run_helpers)
+		error_prefix(error, result, "pulling needs --allow-helpers");
+	return error_blame(error, result, "image");
+}
+
 /* The guest stays paused. */
 static int create(struct api *api, struct vmm_sandbox_options *options, struct vmm_error *error)
 {
@@ -244,6 +261,8 @@ static int put_section(struct call *call, struct vmm_error *error)
 		result = decode_mounts("disks", body.disks, &disks, error);
 	if (!result)
 		result = check_alone(call, error);
+	if (!result && body.image)
+		result = find_image(call->api, &body, error);
 	if (result < 0)
 		return result;
 	body.options.env = env.items;

@@ -29,6 +29,9 @@ struct body {
 	bool stream;
 	bool tty;
 	bool background;
+	bool run_image;
+	bool init;
+	const char *entrypoint;
 };
 
 struct buffer {
@@ -74,6 +77,9 @@ static const struct field exec_fields[] = {
 	FIELD(body, stream),
 	FIELD(body, tty),
 	FIELD(body, background),
+	FIELD(body, run_image),
+	FIELD(body, entrypoint),
+	FIELD(body, init),
 	{ 0 },
 };
 
@@ -299,6 +305,7 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 {
 	AUTO_STRING_LIST struct string_list argv = { 0 };
 	AUTO_STRING_LIST struct string_list env = { 0 };
+	AUTO_FREE char **composed = NULL;
 	struct vmm_command command = {
 		.size = sizeof(command),
 		.user = body->user,
@@ -315,7 +322,11 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 	};
 	int result = decode_strings("argv", body->argv, &argv, error);
 
-	if (!result && !argv.count)
+	if (!result && body->run_image)
+		result = vmm_sandbox_image_command(call->api->sandbox, body->entrypoint, argv.items, &composed, error);
+	else if (!result && (body->entrypoint || body->init))
+		result = error_field(error, body->init ? "init" : "entrypoint", EINVAL, "it needs run_image");
+	if (!result && (composed ? !*composed : !argv.count))
 		result = error_field(error, "argv", EINVAL, "it needs at least the command's name");
 	if (!result)
 		result = decode_environment(body->env, &env, error);
@@ -323,7 +334,10 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 		result = decode_input(body, &exec->input, error);
 	if (result < 0)
 		return result;
-	command.argv = argv.items;
+	command.argv = composed ? (const char *const *)composed : argv.items;
+	/* As for `vmm run`: in a clone, it is to see what the warm-up left running. */
+	command.process_one =
+		body->run_image && !body->init && json_is_string(json_object_get(call->api->sandbox_settings, "image"));
 	command.env = env.items;
 	return spawn(call->api->sandbox, &command, exec, error);
 }

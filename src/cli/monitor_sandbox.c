@@ -6,6 +6,7 @@
 #include "api/logger.h"
 #include "api/sandbox.h"
 #include "base/fd.h"
+#include "image/pull.h"
 #include "jail/landlock.h"
 #include "jail/seccomp.h"
 
@@ -100,7 +101,27 @@ static void release_guest(struct vmm *vm)
 	process_exit(STATUS_FAILURE);
 }
 
-const struct sandbox_hooks monitor_sandbox_hooks = { confine_thread, confine_encoder, release_guest };
+static int find_image(const char *reference, enum api_pull when, bool may_run_helpers, const char **path,
+		      struct vmm_error *error)
+{
+	static const enum image_pull_when whens[] = {
+		[API_PULL_MISSING] = IMAGE_PULL_MISSING,
+		[API_PULL_ALWAYS] = IMAGE_PULL_ALWAYS,
+		[API_PULL_NEVER] = IMAGE_PULL_NEVER,
+	};
+	static struct image_file file;
+	struct image_pull pull = {
+		.reference = reference,
+		.when = whens[when],
+		.limits = IMAGE_DEFAULT_LIMITS,
+		.only_cached = !may_run_helpers,
+	};
+
+	*path = file.path;
+	return image_pull(&pull, &file, error);
+}
+
+const struct sandbox_hooks monitor_sandbox_hooks = { confine_thread, confine_encoder, release_guest, find_image };
 
 /* It quotes the guest, so it runs on the encoder's thread. */
 static void report(void *argument)

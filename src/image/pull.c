@@ -56,6 +56,8 @@ static int identify(struct job *job, struct vmm_error *error)
 		return stamp_file(reference->path, &job->wanted, error);
 	if (reference->kind == REFERENCE_REGISTRY && job->pull->when != IMAGE_PULL_ALWAYS)
 		return 0;
+	if (job->pull->only_cached)
+		return error_set(error, EPERM, "only skopeo can tell what %.200s stands for now", reference->name);
 	if (!cache_find(&job->cache, reference->name, &found))
 		return 0;
 	return error_prefix(error, skopeo_identify(reference, job->wanted.id, error), "cannot pull %.100s",
@@ -104,6 +106,9 @@ static int fetch(struct job *job, struct vmm_error *error)
 
 	if (job->reference.kind == REFERENCE_REGISTRY && job->pull->when == IMAGE_PULL_NEVER)
 		return error_set(error, ENOENT, "%.200s is not in the cache; vmm image pull fetches it",
+				 job->reference.name);
+	if (job->pull->only_cached)
+		return error_set(error, EPERM, "%.200s is not in the cache, where vmm image pull puts it",
 				 job->reference.name);
 	result = cache_begin_work(&job->cache, job->wanted.name, &work, error);
 

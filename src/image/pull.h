@@ -14,6 +14,7 @@ struct image_pull {
 	enum image_pull_when when;
 	struct image_limits limits;
 	bool show_progress; /* on standard error */
+	bool only_cached;   /* start no process, and fail with -EPERM where one is needed */
 };
 
 struct image_file {

@@ -54,7 +54,9 @@ def image(folder) -> str:
 @pytest.fixture(scope="module")
 def clone(folder, image) -> list[object]:
     warm_up = ["sh", "-c", "echo $ENTERED >/tmp/warmed; sleep 1000 >/dev/null 2>&1 & echo $! >/tmp/daemon"]
-    assert output("template", "--image", image, "--memory", "64M", "-e", "OWN=template", folder / "warm", *warm_up) == ""
+    assert (
+        output("template", "--image", image, "--memory", "64M", "-e", "OWN=template", folder / "warm", *warm_up) == ""
+    )
     return ["run", "--template", folder / "warm"]
 
 
@@ -114,7 +116,10 @@ def test_init_makes_it_an_ordinary_process(image):
 def test_root_takes_only_the_environment(image):
     root = output("image", "pull", image).strip()
     script = 'echo ${ENTERED-no} $(id -u) $PWD $OWN $USER "$LINES"; grep -c -e builder -e ip6-localhost /etc/hosts'
-    assert output("run", "--root", root, "--memory", "64M", "sh", "-c", script) == "no 0 /work image root one\nEVIL=two\n2\n"
+    assert (
+        output("run", "--root", root, "--memory", "64M", "sh", "-c", script)
+        == "no 0 /work image root one\nEVIL=two\n2\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,3 +142,31 @@ def test_the_timeout_covers_a_pull(tmp_path):
     (tmp_path / "skopeo").chmod(0o755)
     done = call("run", "--image", "localhost/app", "--timeout", "0.2", env={"PATH": tmp_path, "HOME": tmp_path})
     assert (done.returncode, done.stderr) == (124, b"vmm: --timeout: the image had not been pulled yet\n")
+
+
+def test_the_api_pulls_only_with_helpers(spawn, folder, tmp_path):
+    image = write_image(tmp_path / "new.tar", {})
+    api = spawn().api
+    for body in {"image": image}, {"image": "debian"}, {"image": "debian", "pull": "always"}:
+        assert "image: pulling needs --allow-helpers: " in api.refused("PUT", "/sandbox", body)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("pulls", [False, True])
+def test_the_api_runs_an_image(spawn, folder, tmp_path, pulls):
+    image = write_image(tmp_path / "new.tar", SETTINGS)
+    if pulls:
+        api = spawn({"sandbox": {"image": image, "memory_mib": 64}}).api
+    else:
+        output("image", "pull", image)
+        api = spawn().api
+        api.put("/sandbox", {"image": image, "memory_mib": 64})
+
+    def run(**body: object) -> str:
+        return api.must("POST", "/sandbox/exec", body)["stdout"]
+
+    argv = ["sh", "-c", "echo ${ENTERED-no} $(($$ == 1)) $(id -un) $PWD $OWN"]
+    assert run(argv=argv) == "no 0 app /srv/app image\n"
+    assert run(argv=argv, run_image=True) == "first 1 app /srv/app image\n"
+    assert run(argv=argv, run_image=True, entrypoint="", init=True) == "no 0 app /srv/app image\n"
+    assert run(argv=[], run_image=True) == "the image's command\n"
