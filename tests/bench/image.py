@@ -59,7 +59,18 @@ def measure(*command: object) -> tuple[float, float, float]:
 
 def compare(archive: Path, rounds: int) -> None:
     work = archive.with_name("work")
-    podman = ["podman", "--root", work / "root", "--runroot", work / "run", "--storage-driver", "overlay"]
+    # Its store is a mount point, which so goes away with it.
+    podman = [
+        "unshare",
+        "--mount",
+        "podman",
+        "--root",
+        work / "root",
+        "--runroot",
+        work / "run",
+        "--storage-driver",
+        "overlay",
+    ]
     commands = {
         "vmm image build": [VMM, "image", "build", "-q", archive, work / "root.img"],
         "podman load": [*podman, "load", "-qi", archive],
