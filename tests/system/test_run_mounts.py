@@ -79,7 +79,10 @@ def test_directories_files_and_volumes_are_mounted_inside_each_other(tmp_path):
 def test_without_root_the_sandboxs_user_owns_the_share_and_a_new_volume(open_folder):
     nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [os.stat("/dev/kvm").st_gid]}
     options = {"executable": open_folder / "vmm", "cwd": open_folder, "env": {"TMPDIR": open_folder}, **nobody}
-    script = "! grep dirsync /proc/mounts && mkdir -p a/b && touch a/file /data/file && mv a/file a/b && stat -c %u:%g . a/b/file /data"
+    script = """
+        ! grep dirsync /proc/mounts && mkdir -p a/b && touch a/file /data/file && mv a/file a/b &&
+        stat -c %u:%g . a/b/file /data
+    """
     mounts = ["-v", "project:/work", "--disk", "data.img:/data:size=32M,nodirsync"]
     assert output("run", *SMALL, "-u", "1000:100", *mounts, "sh", "-c", script, **options).split() == ["1000:100"] * 3
     made = open_folder / "project/a/b/file"
@@ -128,7 +131,10 @@ def test_a_clone_has_only_the_shares_that_it_names(tmp_path):
     (tmp_path / "hosts").write_text("mine\n")
     daemon = "mkfifo /tmp/in /tmp/out; (read _ </tmp/in; cat name >&3; echo >/tmp/out) 3>log >/dev/null 2>&1 & cat name"
     shares = ["-v", "first:/work", "-v", "secret:/secret", "-v", "hosts:/etc/hosts"]
-    assert output("template", *SMALL, *shares, "t", "sh", "-c", daemon + " /secret/name", cwd=tmp_path) == "first\nsecret\n"
+    assert (
+        output("template", *SMALL, *shares, "t", "sh", "-c", daemon + " /secret/name", cwd=tmp_path)
+        == "first\nsecret\n"
+    )
 
     script = """
         cat name; echo >/tmp/in; read _ </tmp/out; ls /secret
@@ -137,7 +143,11 @@ def test_a_clone_has_only_the_shares_that_it_names(tmp_path):
     clone = ["run", "--template", "t", "-v", "hosts:/etc/hosts"]
     done = call(*clone, "-v", "second:/work", "sh", "-c", script, cwd=tmp_path)
     assert done.stdout == b"second\nsecond\n", done
-    assert [(tmp_path / name).read_text() for name in ("first/log", "second/log", "hosts")] == ["", "second\n", "mine\n"]
+    assert [(tmp_path / name).read_text() for name in ("first/log", "second/log", "hosts")] == [
+        "",
+        "second\n",
+        "mine\n",
+    ]
     assert output("run", "--template", "t", "ls", "/work", "/secret", cwd=tmp_path).split() == ["/secret:", "/work:"]
     assert 'has "log" open' in refusal(*clone, "-v", ".:/work", "true", cwd=tmp_path)
 
@@ -158,7 +168,9 @@ def test_a_volume_is_clean_after_every_orderly_end_and_keeps_what_was_synced_aft
     with private_names():
         output(*run, "-d", "--name", "db")
         # The mount is also elsewhere, and the kernel keeps a file on it open for writing.
-        output("exec", "db", "sh", "-c", "echo stop >>log; mount --bind . /mnt; head -c 9999 /dev/zero >a; losetup -f a")
+        output(
+            "exec", "db", "sh", "-c", "echo stop >>log; mount --bind . /mnt; head -c 9999 /dev/zero >a; losetup -f a"
+        )
         output("stop", "db")
     assert_clean(volume)
     with started(*run, "sh", "-c", "echo kill >>log; sync log; echo up; sleep 99") as process:
@@ -251,4 +263,6 @@ def test_the_manuals_examples(template, tmp_path):
     """From a template, which saves their boots."""
     for page in "shares", "volumes":
         example = re.search(r"```sh\n(.*?)```", (REPOSITORY / f"docs/{page}.md").read_text(), re.DOTALL)[1]
-        assert sh("sh", "-ec", example.replace("vmm run", f"{VMM} run --template {template}"), cwd=tmp_path) == "hello\n"
+        assert (
+            sh("sh", "-ec", example.replace("vmm run", f"{VMM} run --template {template}"), cwd=tmp_path) == "hello\n"
+        )
