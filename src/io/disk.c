@@ -128,7 +128,7 @@ static struct disk_list take_neighbours(struct disk_request *first, struct disk_
 }
 
 /* One call serves them all. A write that it does not reach is tried alone, so that each gets its own answer. */
-static void write_together(struct disk *disk, struct disk_list run)
+static void write_together(struct disk *disk, struct disk_list run, uint64_t offset)
 {
 	struct iovec segments[MERGED_SEGMENTS];
 	struct disk_request *request;
@@ -137,7 +137,7 @@ static void write_together(struct disk *disk, struct disk_list run)
 
 	for (request = run.first; request; request = request->next)
 		count += iov_clone(&request->data, segments + count).count;
-	left = pwritev(disk->image.fd, segments, (int)count, (off_t)run.first->offset);
+	left = pwritev(disk->image.fd, segments, (int)count, (off_t)offset);
 	while ((request = disk_list_take(&run))) {
 		ssize_t share = left > 0 ? (ssize_t)min_u64((uint64_t)left, request->data.length) : 0;
 
@@ -160,7 +160,7 @@ static void make_calls(struct disk *disk, struct disk_list calls)
 		if (run.first == run.last)
 			disk_call(disk, request);
 		else
-			write_together(disk, run);
+			write_together(disk, run, request->offset);
 	}
 }
 
