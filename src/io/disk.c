@@ -15,6 +15,7 @@ void disk_enqueue(struct disk *disk, struct disk_request *request)
 void disk_submit(struct disk *disk, struct disk_request *request)
 {
 	request->was_cancelled = false;
+	request->failed_syncs = disk->flusher.failed_syncs;
 	request->direct = request->data.length && disk->image.direct_fd >= 0;
 	disk->flusher.has_readers |= request->operation == DISK_READ;
 	if (request->operation == DISK_FLUSH)
@@ -43,6 +44,8 @@ static void finish(struct disk *disk, struct disk_request *request, int result)
 	bool writes = request->operation != DISK_READ && request->operation != DISK_FLUSH;
 
 	disk->flusher.dirty |= writes;
+	if (writes && !result && request->failed_syncs != disk->flusher.failed_syncs)
+		result = -EIO;
 	if (writes && request->durable && !result)
 		disk_flusher_add(disk, request);
 	else
@@ -94,11 +97,12 @@ static bool read_if_cached(struct disk *disk, struct disk_request *request)
 	if (!disk->cannot_peek) {
 		ssize_t result = preadv2(disk->image.fd, data->segments, (int)data->count, offset, RWF_NOWAIT);
 
-		if (result >= 0) {
+		/* Linux 5.10 may give 0 in place of EAGAIN. */
+		if (result > 0) {
 			disk_conclude(disk, request, result);
 			return true;
 		}
-		disk->cannot_peek = errno == EOPNOTSUPP;
+		disk->cannot_peek = result < 0 && errno == EOPNOTSUPP;
 	}
 	posix_fadvise(disk->image.fd, offset, (off_t)data->length, POSIX_FADV_WILLNEED);
 	return false;

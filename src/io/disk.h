@@ -36,6 +36,7 @@ struct disk_request {
 	void (*done)(struct disk_request *request, int result); /* 0 or a negative errno */
 
 	struct disk_request *next;
+	uint32_t failed_syncs; /* the flusher's count when it was submitted */
 	bool direct;
 	bool was_cancelled;
 };
@@ -56,6 +57,7 @@ struct disk_flusher {
 	bool dirty; /* a write has completed since the last sync began */
 	bool lost;  /* the host has lost a write, and no flush has said so yet */
 	bool has_readers;
+	uint32_t failed_syncs;
 	uint64_t unsynced_bytes;
 	uint64_t began;
 	uint64_t took_ns;

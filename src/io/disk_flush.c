@@ -7,7 +7,8 @@
  *	when nothing has been written		succeeds at once.
  *
  * Linux reports a lost write to one fdatasync only, whichever write it was. So if the guest may still count on a write
- * that the failed call was not asked to cover, its next flush fails as well.
+ * that the failed call was not asked to cover, its next flush fails as well. And a write that was in flight
+ * meanwhile fails itself, since the lost pages may have been its own.
  */
 #include <fcntl.h>
 #include <unistd.h>
@@ -37,6 +38,7 @@ static void on_synced(struct disk_request *sync, int result)
 	struct disk_flusher *flusher = &disk->flusher;
 
 	flusher->running = false;
+	flusher->failed_syncs += result < 0;
 	flusher->took_ns = clock_now() - flusher->began;
 	complete_all(flusher, &flusher->covered, result);
 	if (flusher->waiting.first)

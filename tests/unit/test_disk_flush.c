@@ -48,9 +48,20 @@ static void start_flush(struct flush *flush)
 	disk_flusher_run(&disk);
 }
 
+static void start_write(struct disk_request *write)
+{
+	struct disk_list before = disk_list_take_all(&disk.queued);
+
+	disk_submit(&disk, write);
+	disk.queued = before;
+}
+
 static void complete_a_write(void)
 {
-	disk_conclude(&disk, &(struct disk_request){ .operation = DISK_WRITE, .done = on_written }, 0);
+	struct disk_request write = { .operation = DISK_WRITE, .done = on_written };
+
+	start_write(&write);
+	disk_conclude(&disk, &write, 0);
 }
 
 static void end_sync(int result)
@@ -99,6 +110,18 @@ static void an_error_also_reaches_the_flush_of_a_write_that_completed_meanwhile(
 	assert_int_equal(third.result, 0);
 }
 
+static void an_error_reaches_a_write_that_was_in_flight(UNUSED void **state)
+{
+	struct flush flush, write = { { .operation = DISK_WRITE, .done = on_flushed }, UNANSWERED };
+
+	start_write(&write.request);
+	start_flush(&flush);
+	end_sync(-EIO);
+	disk_conclude(&disk, &write.request, 0);
+	assert_int_equal(write.result, -EIO);
+	complete_a_write();
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -106,6 +129,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		TEST(a_flush_after_a_further_write_waits_for_the_next_sync),
 		TEST(an_error_also_reaches_the_flush_of_a_write_that_completed_meanwhile),
+		TEST(an_error_reaches_a_write_that_was_in_flight),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
