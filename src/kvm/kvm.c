@@ -88,7 +88,7 @@ static int create_vm(struct kvm *kvm, struct vmm_error *error)
 					 essentials[i].name);
 
 	if (kvm_capability(kvm, KVM_CAP_COALESCED_PIO))
-		kvm->posted_page = (size_t)kvm_capability(kvm, KVM_CAP_COALESCED_MMIO);
+		kvm->coalesced_page = (size_t)kvm_capability(kvm, KVM_CAP_COALESCED_MMIO);
 
 	/* Performance counters are not kept in snapshots, and on AMD no CPUID bit hides them. */
 	if (kvm_capability(kvm, KVM_CAP_PMU_CAPABILITY) & KVM_PMU_CAP_DISABLE) {

@@ -14,8 +14,8 @@ struct kvm {
 	int system; /* /dev/kvm */
 	int vm;
 	size_t run_size;
-	size_t posted_page; /* where a vCPU's mapping has the queue of posted.h, or 0 */
-	int teardown_ring;  /* see kvm_defer_teardown */
+	size_t coalesced_page; /* where a vCPU's mapping has the queue of coalesced.h, or 0 */
+	int teardown_ring;     /* see kvm_defer_teardown */
 
 	const struct cpu_id *supported; /* if its owner has asked already */
 };

@@ -192,7 +192,7 @@ static void vcpu_main(struct thread *thread)
 	for (bool running = park(group); running;) {
 		int failure = ioctl(vcpu->kvm.fd, KVM_RUN, 0) ? errno : 0;
 
-		posted_deliver(&group->posted, group->ports, group->mmio);
+		coalesced_deliver(&group->coalesced, group->ports, group->mmio);
 		if (!failure) {
 			handle_exit(vcpu);
 			continue;
@@ -240,7 +240,7 @@ int vcpu_group_open(struct vcpu_group *group, const struct kvm *kvm, struct vmm_
 	for (uint32_t i = 0; i < group->count && !result; i++)
 		result = kvm_vcpu_open(kvm, i, &group->vcpus[i].kvm, error);
 	if (!result)
-		posted_open(&group->posted, kvm, &group->vcpus[0].kvm);
+		coalesced_open(&group->coalesced, kvm, &group->vcpus[0].kvm);
 	return result;
 }
 

@@ -6,8 +6,8 @@
 #include "base/counters.h"
 #include "base/thread.h"
 #include "bus/bus.h"
+#include "kvm/coalesced.h"
 #include "kvm/cpu.h"
-#include "kvm/posted.h"
 
 #define VCPU_COUNTERS(X) X(exit_io_in) X(exit_io_out) X(exit_mmio_read) X(exit_mmio_write) X(failures)
 
@@ -37,7 +37,7 @@ struct vcpu_group {
 
 	struct vcpu *vcpus;
 	uint32_t count;
-	struct posted posted;
+	struct coalesced coalesced;
 	struct {
 		VCPU_COUNTERS(COUNTER_MEMBER)
 	} counters;

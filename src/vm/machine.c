@@ -265,12 +265,12 @@ static int connect_kicks(struct machine *machine, struct vmm_error *error)
 }
 
 /* An acknowledgement would be half of the exits that an interrupt costs. */
-static void post_writes(const struct machine *machine)
+static void coalesce_writes(const struct machine *machine)
 {
-	posted_add(&machine->kvm, POSTED_PORT, SERIAL_PORT + UART_LCR, 1);
+	coalesced_add(&machine->kvm, COALESCED_PORT, SERIAL_PORT + UART_LCR, 1);
 	for (uint32_t i = 0; i < machine->vm->device_count; i++)
-		posted_add(&machine->kvm, POSTED_MMIO,
-			   machine_device_place(machine, i).address + VIRTIO_MMIO_INTERRUPT_ACK, sizeof(uint32_t));
+		coalesced_add(&machine->kvm, COALESCED_MMIO,
+			      machine_device_place(machine, i).address + VIRTIO_MMIO_INTERRUPT_ACK, sizeof(uint32_t));
 }
 
 static int connect_lines(struct machine *machine, struct vmm_error *error)
@@ -300,7 +300,7 @@ int machine_connect(struct machine *machine, struct vmm_error *error)
 	if (!result)
 		result = connect_kicks(machine, error);
 	if (!result)
-		post_writes(machine);
+		coalesce_writes(machine);
 	if (!result)
 		result = kvm_create_irqchip(kvm, error);
 	return result < 0 ? result : connect_lines(machine, error);

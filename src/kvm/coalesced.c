@@ -1,20 +1,20 @@
-#include "kvm/posted.h"
+#include "kvm/coalesced.h"
 
 #define RING_ENTRIES ((PAGE_BYTES - sizeof(struct kvm_coalesced_mmio_ring)) / sizeof(struct kvm_coalesced_mmio))
 
-void posted_add(const struct kvm *kvm, enum posted_space space, uint64_t address, uint32_t size)
+void coalesced_add(const struct kvm *kvm, enum coalesced_space space, uint64_t address, uint32_t size)
 {
-	struct kvm_coalesced_mmio_zone zone = { .addr = address, .size = size, .pio = space == POSTED_PORT };
+	struct kvm_coalesced_mmio_zone zone = { .addr = address, .size = size, .pio = space == COALESCED_PORT };
 
-	if (kvm->posted_page)
+	if (kvm->coalesced_page)
 		kvm_ioctl(kvm->vm, KVM_REGISTER_COALESCED_MMIO, &zone, NULL);
 }
 
-void posted_open(struct posted *posted, const struct kvm *kvm, const struct kvm_vcpu *vcpu)
+void coalesced_open(struct coalesced *coalesced, const struct kvm *kvm, const struct kvm_vcpu *vcpu)
 {
-	*posted = (struct posted){ .lock = PTHREAD_MUTEX_INITIALIZER };
-	if (kvm->posted_page)
-		posted->ring = (void *)((uint8_t *)vcpu->run + kvm->posted_page * PAGE_BYTES);
+	*coalesced = (struct coalesced){ .lock = PTHREAD_MUTEX_INITIALIZER };
+	if (kvm->coalesced_page)
+		coalesced->ring = (void *)((uint8_t *)vcpu->run + kvm->coalesced_page * PAGE_BYTES);
 }
 
 static uint32_t load(const uint32_t *index)
@@ -24,13 +24,13 @@ static uint32_t load(const uint32_t *index)
 
 /* An entry leaves the ring only once it has been delivered, so no vCPU that finds the ring empty can overtake it.
  * Other vCPUs may keep adding, and what they add after we have looked can wait for their own exits. */
-void posted_deliver(struct posted *posted, const struct bus *ports, const struct bus *mmio)
+void coalesced_deliver(struct coalesced *coalesced, const struct bus *ports, const struct bus *mmio)
 {
-	struct kvm_coalesced_mmio_ring *ring = posted->ring;
+	struct kvm_coalesced_mmio_ring *ring = coalesced->ring;
 
 	if (!ring || load(&ring->first) == load(&ring->last))
 		return;
-	pthread_mutex_lock(&posted->lock);
+	pthread_mutex_lock(&coalesced->lock);
 	for (uint32_t next = load(&ring->first), last = load(&ring->last); next != last;) {
 		struct kvm_coalesced_mmio *entry = &ring->coalesced_mmio[next];
 
@@ -38,5 +38,5 @@ void posted_deliver(struct posted *posted, const struct bus *ports, const struct
 		next = (uint32_t)((next + 1) % RING_ENTRIES);
 		__atomic_store_n(&ring->first, next, __ATOMIC_RELEASE);
 	}
-	pthread_mutex_unlock(&posted->lock);
+	pthread_mutex_unlock(&coalesced->lock);
 }
