@@ -2,8 +2,6 @@
 
 #include <sys/mount.h>
 #include <sys/statvfs.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 bool mount_change_flags(const char *path, uint64_t added, uint64_t removed)
 {
@@ -15,9 +13,4 @@ bool mount_change_flags(const char *path, uint64_t added, uint64_t removed)
 	/* These have the values of their MS_ namesakes. The kernel itself keeps those for access times. */
 	kept = now.f_flag & (ST_RDONLY | ST_NOSUID | ST_NODEV | ST_NOEXEC) & ~removed;
 	return !mount(NULL, path, NULL, MS_REMOUNT | MS_BIND | kept | added, NULL);
-}
-
-bool mount_become_root(const char *path)
-{
-	return !chdir(path) && !syscall(SYS_pivot_root, ".", ".") && !umount2(".", MNT_DETACH) && !chdir("/");
 }
