@@ -34,12 +34,11 @@ static off_t find_in_hosts(int fd, const char *text)
 void etc_prepare(bool is_container)
 {
 	AUTO_CLOSE int hosts = -1;
-	AUTO_CLOSE int resolver = -1;
 
 	mkdir("/etc", 0755);
 	/* What a container image has in these files is left over from the machine that built it. */
 	if (is_container || access("/etc/resolv.conf", F_OK) < 0)
-		resolver = replace_file("/etc/resolv.conf");
+		close(replace_file("/etc/resolv.conf"));
 	if (!is_container)
 		hosts = open("/etc/hosts", O_RDWR | O_APPEND | O_CLOEXEC);
 	if (hosts < 0)
