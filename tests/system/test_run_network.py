@@ -134,10 +134,11 @@ def use_published_ports() -> None:
 @mainly_older
 def test_user_networking_reaches_the_world_and_not_the_host(clone, asked, usual, passt):
     late = f"198.51.100.{passt}"
+    ended = "grep -q world late" if passt == "12" else "[ -e ended ]"
     hidden = ["127.0.0.1", "192.0.0.1", HOST, HOST6, late, PRIVATE, PRIVATE6, LINK_LOCAL]
     expected = {
         SERVE: "",
-        # BusyBox's nc shuts down its side first. The older passt takes eight seconds to end such a connection.
+        # BusyBox's nc shuts down its side first. The older passt takes 16 seconds to end the connection.
         f"(echo | nc {PUBLIC} {LATE_PORT}; touch ended) >late 2>/dev/null & :": "",
         **{fetch(at): "world" for at in ("example.test", PUBLIC6, "big.wild.test")},
         **{f"udp {at} {PORT}": "world" for at in (PUBLIC, PUBLIC6)},
@@ -150,7 +151,7 @@ def test_user_networking_reaches_the_world_and_not_the_host(clone, asked, usual,
         **{fetch(at): REFUSED for at in hidden},
         f"udp {LINK_LOCAL} {PORT}": PROHIBITED,
         f"udp {HOST6} {PORT}": PROHIBITED6,
-        "until [ -e ended ]; do sleep 0.1; done; echo [$(cat late)]": "[hello world]",
+        f"until {ended}; do sleep 0.1; done; echo [$(cat late)]": "[hello world]",
     }
     asked.clear()
     with detached(*clone, *PUBLISH, **usual) as name:
