@@ -1,10 +1,13 @@
 #include "sandbox/net/host.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <linux/rtnetlink.h>
+
+#include "base/fd.h"
 
 #define RESOLVER_FILE "/etc/resolv.conf"
 #define WIDE_ROUTE_BITS 3 /* a VPN may route 2000::/3, or both halves, in place of a default */
@@ -120,15 +123,17 @@ static void note_resolver(struct host_network *host, char *line)
 /* A host that is offline may have no such file. */
 static void find_resolvers(struct host_network *host)
 {
-	FILE *file = fopen(RESOLVER_FILE, "re");
-	AUTO_FREE char *line = NULL;
-	size_t size = 0;
+	AUTO_CLOSE int fd = fd_open_file(RESOLVER_FILE, O_RDONLY, NULL);
+	char text[16 * KIB], *rest = text;
+	ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof(text));
 
-	if (!file)
-		return;
-	while (getline(&line, &size, file) > 0)
-		note_resolver(host, line);
-	fclose(file);
+	/* Of a longer file, only whole lines count. */
+	if (length == sizeof(text))
+		while (length && text[--length] != '\n')
+			continue;
+	text[length > 0 ? length : 0] = '\0';
+	while (rest)
+		note_resolver(host, strsep(&rest, "\n"));
 }
 
 int host_open(struct host_network *host, struct vmm_error *error)
