@@ -1,11 +1,13 @@
 #include "cli/image.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "api/document.h"
 #include "api/logger.h"
+#include "base/fd.h"
 #include "cli/process.h"
 #include "cli/run/values.h"
 #include "image/build.h"
@@ -22,7 +24,7 @@ enum use { BUILD = 1 << 0, PULL = 1 << 1, LIST = 1 << 2, REMOVE = 1 << 3 };
 
 /* clang-format off */
 static const struct option_row rows[] = {
-	{ "tag", "TAG", "which image, if SOURCE holds several", OPTION_IN(image_options, tag), .use = BUILD },
+	{ "tag", "TAG", "which image, if SOURCE holds several; @0 is the first", OPTION_IN(image_options, tag), .use = BUILD },
 	{ "max-size", "SIZE", "refuse an image that unpacks to more (64G)", .key = 1, .use = BUILD | PULL },
 	{ "max-entries", "N", "refuse an image with more files and directories (2000000)",
 	  OPTION_IN(image_options, entries), .min = 1, .max = IMAGE_MOST_ENTRIES, .use = BUILD | PULL },
@@ -66,6 +68,38 @@ static int report(const struct vmm_error *error)
 	return STATUS_FAILURE;
 }
 
+static bool is_root_directory(const char *path)
+{
+	AUTO_CLOSE int folder = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+
+	return folder >= 0 && faccessat(folder, "index.json", F_OK, 0) < 0 &&
+	       faccessat(folder, "manifest.json", F_OK, 0) < 0;
+}
+
+/* Only a dynamically linked program sees the owners and devices that fakeroot pretends. */
+static int build_through_tar(struct image_build *build, const char *output)
+{
+	struct vmm_error error;
+	char rest[4 * KIB];
+	FILE *tar;
+	int result;
+
+	setenv("VMM_SOURCE", build->source, 1);
+	tar = popen("exec tar --create --sort=name --xattrs --xattrs-include='*' --directory \"$VMM_SOURCE\" .", "re");
+	build->source = "-";
+	if (!tar || dup2(fileno(tar), STDIN_FILENO) < 0)
+		result = error_errno(&error, "cannot run tar");
+	else
+		result = image_build(build, output, &error);
+	while (!result && read(STDIN_FILENO, rest, sizeof(rest)) > 0)
+		;
+	close(STDIN_FILENO);
+	if (tar && pclose(tar) && !result)
+		result = error_set(&error, EIO, "tar could not read all of the directory, so \"%s\" is incomplete",
+				   output);
+	return result < 0 ? report(&error) : STATUS_OK;
+}
+
 static int build(const struct image_options *options, char **operands)
 {
 	struct image_build build = {
@@ -76,6 +110,8 @@ static int build(const struct image_options *options, char **operands)
 	};
 	struct vmm_error error;
 
+	if (getenv("FAKEROOTKEY") && is_root_directory(build.source))
+		return build_through_tar(&build, operands[1]);
 	return image_build(&build, operands[1], &error) < 0 ? report(&error) : STATUS_OK;
 }
 

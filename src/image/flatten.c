@@ -4,12 +4,13 @@
 
 #include "image/layer.h"
 #include "image/manifest.h"
+#include "image/settings.h"
 #include "image/tar.h"
 
 /* The digests of the unpacked layers, or NULL if the configuration leaves them out. */
 static const json_t *diff_ids(const struct flattening *work)
 {
-	return json_object_get(json_object_get(work->config.json, "rootfs"), "diff_ids");
+	return image_config_get(image_config_get(work->config.json, "rootfs"), "diff_ids");
 }
 
 static int check_diff_ids(const json_t *list, size_t layer_count, struct vmm_error *error)

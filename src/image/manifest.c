@@ -60,7 +60,9 @@ int manifest_check_platform(const json_t *config, struct vmm_error *error)
 static int refuse_choice(const char *tag, bool several, const struct names *tags, struct vmm_error *error)
 {
 	if (several)
-		return error_set(error, EINVAL, "it holds several images; choose one by its tag: %s", tags->text);
+		return error_set(error, EINVAL,
+				 "it holds several images; choose one by its tag, or as @0, @1 and so on: %s",
+				 tags->text);
 	if (!tag)
 		return error_set(error, ENOENT, "it holds no image");
 	return error_set(error, ENOENT, "it holds no image with the tag \"%.100s\", only %s", tag, tags->text);
@@ -98,6 +100,15 @@ static int blob_from_name(struct blob *blob, const json_t *value, bool is_config
 	return 0;
 }
 
+/* As with skopeo, the tag @0 means the first image. */
+static bool names_index(const char *tag, size_t index)
+{
+	char text[24];
+
+	snprintf(text, sizeof(text), "@%zu", index);
+	return tag && !strcmp(tag, text);
+}
+
 static bool saved_has_tag(const json_t *image, const char *tag, struct names *tags)
 {
 	const json_t *list = json_object_get(image, "RepoTags");
@@ -122,7 +133,7 @@ static int find_saved(const json_t *images, const char *tag, struct manifest *ma
 	int result;
 
 	for (size_t i = 0; i < json_array_size(images); i++) {
-		if (saved_has_tag(json_array_get(images, i), tag, &tags)) {
+		if (saved_has_tag(json_array_get(images, i), tag, &tags) || names_index(tag, i)) {
 			chosen = json_array_get(images, i);
 			matches++;
 		}
@@ -189,7 +200,7 @@ static int choose(const json_t *list, const char *tag, bool is_top, struct blob 
 		const json_t *descriptor = json_array_get(list, i), *platform = json_object_get(descriptor, "platform");
 		int rank = platform_rank(platform);
 
-		if (!listed_has_tag(descriptor, tag, &tags))
+		if (!listed_has_tag(descriptor, tag, &tags) && !names_index(tag, i))
 			continue;
 		add_platform(&platforms, platform);
 		if (rank > best) {

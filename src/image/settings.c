@@ -5,6 +5,20 @@
 
 #include "base/image_label.h"
 
+json_t *image_config_get(const json_t *object, const char *key)
+{
+	json_t *value = json_object_get(object, key);
+	const char *other;
+
+	if (value)
+		return value;
+	json_object_foreach((json_t *)object, other, value) {
+		if (!strcasecmp(other, key))
+			return value;
+	}
+	return NULL;
+}
+
 static int parse_text(const json_t *value, const char *key, const char **text, struct vmm_error *error)
 {
 	*text = json_string_value(value);
@@ -15,7 +29,7 @@ static int parse_text(const json_t *value, const char *key, const char **text, s
 
 static int parse_optional(const json_t *object, const char *key, const char **text, struct vmm_error *error)
 {
-	const json_t *value = json_object_get(object, key);
+	const json_t *value = image_config_get(object, key);
 
 	if (!value || json_is_null(value) || (json_is_string(value) && !json_string_length(value)))
 		return 0;
@@ -25,7 +39,7 @@ static int parse_optional(const json_t *object, const char *key, const char **te
 /* As in Docker, one string stands for a list of one. */
 static int parse_list(const json_t *object, const char *key, const char ***list, struct vmm_error *error)
 {
-	const json_t *value = json_object_get(object, key);
+	const json_t *value = image_config_get(object, key);
 	int result = 0;
 
 	*list = calloc(json_array_size(value) + 2, sizeof(**list));
@@ -40,11 +54,11 @@ static int parse_list(const json_t *object, const char *key, const char ***list,
 
 int image_settings_parse(json_t *config, struct image_settings *settings, struct vmm_error *error)
 {
-	const json_t *object = json_object_get(config, "config");
+	const json_t *object = image_config_get(config, "config");
 	int result = parse_optional(object, "User", &settings->user, error);
 
 	settings->owner = json_incref(config);
-	settings->volumes = json_object_get(object, "Volumes");
+	settings->volumes = image_config_get(object, "Volumes");
 	result = result ?: parse_optional(object, "WorkingDir", &settings->workdir, error);
 	result = result ?: parse_list(object, "Entrypoint", &settings->entrypoint, error);
 	result = result ?: parse_list(object, "Cmd", &settings->command, error);

@@ -12,6 +12,9 @@ struct image_settings {
 	json_t *owner;
 };
 
+/* A member of a configuration, in any letter case: engines read it with Go's decoder, which allows that. */
+json_t *image_config_get(const json_t *object, const char *key);
+
 int image_settings_parse(json_t *config, struct image_settings *settings, struct vmm_error *error);
 
 /* In the form of base/image_label.h. The caller frees the text, even after a failure. */

@@ -218,8 +218,21 @@ def test_one_of_several_images_is_chosen_by_its_tag(work):
         message = work.refusal(source)
         assert "several images" in message and "one" in message and "two" in message
         assert 'no image with the tag "three"' in work.refusal(source, "--tag", "three")
+        assert contents(work.tree(source, "--tag", "@1")) == {"two": b""}
     assert contents(work.tree(source, "--tag", "two")) == {"two": b""}
     assert contents(work.tree(tar(layout.files), "--tag", "two")) == {"two": b""}
+
+
+def test_a_configurations_keys_count_in_any_letter_case(work):
+    tree = work.tree(tar(oci([LAYER], configuration([LAYER], {"env": ["A=b"]}))))
+    assert "A=b\n" in (tree / "etc/vmm/env").read_text()
+
+
+def test_a_directory_has_the_owners_and_devices_of_fakeroot(work):
+    work.shell("""mkdir root; touch root/file
+        fakeroot sh -ec 'chown 999 root/file; mknod root/null c 1 3; ./vmm image build root root.img'""")
+    tree = work.mount(work / "root.img")
+    assert (tree / "file").stat().st_uid == 999 and (tree / "null").is_char_device()
 
 
 @pytest.mark.parametrize("files", [oci([LAYER]), oci([LAYER], pack=bytes), docker_save([LAYER])])
