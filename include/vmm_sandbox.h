@@ -205,13 +205,13 @@ struct vmm_copy {
 	/* Shell patterns. One with no slash matches a name at any depth; one with a slash, a path from the top. */
 	const char *const *exclude;
 	uint64_t limit; /* get: the most bytes that may be written, with 4 KiB more for each entry; 0 means 4 GiB */
-	/* Optional, for a put. Runs on the job's thread for each template file or image that is left out. */
+	/* Optional, for a put. Runs on the job's thread for each template file, image or volume that is left out. */
 	void (*left_out)(void *context, const char *path);
 	void *context;
 	uint32_t mode; /* put of a stream: the file's permissions; 0 means 0644 */
 	bool mirror;   /* delete what the destination has and the source lacks, unless it is excluded */
 };
-/* From the host to the guest. Below host_path, templates and root images are left out.
+/* From the host to the guest. Below host_path, templates, root images and volumes are left out.
  * Returns -ENOENT if host_path is missing, and -ELOOP if it is a link. */
 int vmm_sandbox_put(struct vmm_sandbox *sandbox, const struct vmm_copy *copy, struct vmm_job **job,
 		    struct vmm_error *error);

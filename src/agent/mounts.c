@@ -6,7 +6,10 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
+
+#include <linux/magic.h>
 
 #include "base/fd.h"
 
@@ -165,11 +168,13 @@ static int make_mount_point(const struct agent_mount *entry, struct vmm_error *e
 	struct place place;
 	int result = place_open(&place, entry->path, PLACE_CREATE | PLACE_FOLLOW, OWNER_CALLER, error);
 	AUTO_CLOSE int parent = result < 0 ? -1 : place.parent;
+	struct statfs filesystem;
 
 	if (result < 0 || !access(entry->path, F_OK))
 		return result;
-	/* An image may have a link there that leads nowhere. */
-	unlinkat(parent, place.name, 0);
+	/* An image may have a link there that leads nowhere. One in a share or a volume is the user's. */
+	if (!fstatfs(parent, &filesystem) && filesystem.f_type == OVERLAYFS_SUPER_MAGIC)
+		unlinkat(parent, place.name, 0);
 	if (entry->kind == MOUNT_FILE)
 		result = mknodat(parent, place.name, S_IFREG | 0644, 0);
 	else

@@ -29,6 +29,8 @@ struct tree_rules {
 	struct owner owner;
 	struct tree_filter filter;
 	bool mirror; /* delete what the tree lacks */
+	/* Optional. Gets the filter's context, and picks out entries below the top that must not be replaced. */
+	bool (*guards)(void *context, int parent, const char *name);
 	/* Optional. Gets the channel's context before a file replaces another, and can end the copy by a negative
 	 * errno. */
 	int (*vouch)(void *context);
@@ -63,6 +65,8 @@ struct tree_listing {
 	struct dirent **entries;
 	size_t count;
 };
+
+bool tree_is_mount_point(int parent, const char *name);
 
 bool tree_list(int folder, struct tree_listing *listing);
 void tree_listing_free(struct tree_listing *listing);

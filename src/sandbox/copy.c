@@ -8,6 +8,7 @@
 #include "agent/tree.h"
 #include "base/fd.h"
 #include "base/sized.h"
+#include "sandbox/ext4.h"
 #include "sandbox/job.h"
 #include "sandbox/stream_copy.h"
 
@@ -42,7 +43,30 @@ static bool is_our_image(int parent, const char *name, const struct stat *status
 	       !memcmp(super.label, IMAGE_LABEL, sizeof(IMAGE_LABEL));
 }
 
-/* Templates and images often lie in the directory that is copied in, and are larger than the guest's disk. */
+/* One of this sandbox's, or any that we have made: another process may have it in use. */
+static bool is_volume(void *context, int parent, const char *name)
+{
+	const struct mounts *mounts = &((struct copy_job *)context)->job.sandbox->mounts;
+	struct ext4_summary summary;
+	AUTO_CLOSE int fd = -1;
+	struct stat status;
+
+	if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
+		return false;
+	for (size_t i = 0; i < mounts->count; i++) {
+		struct stat volume;
+
+		if (!fstat(mounts->items[i].lock, &volume) && volume.st_dev == status.st_dev &&
+		    volume.st_ino == status.st_ino)
+			return true;
+	}
+	if ((uint64_t)status.st_size >= EXT4_MIN_BYTES)
+		fd = openat(parent, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+	return fd >= 0 && ext4_examine(fd, &summary) && summary.is_ours;
+}
+
+/* Templates, images and volumes often lie in the directory that is copied in, and are larger than the
+ * guest's disk. */
 static bool is_ours(void *context, UNUSED const char *path, int parent, const char *name, const struct stat *status)
 {
 	const struct stat *image = &((struct copy_job *)context)->job.sandbox->image;
@@ -50,7 +74,7 @@ static bool is_ours(void *context, UNUSED const char *path, int parent, const ch
 	if (!S_ISREG(status->st_mode))
 		return false;
 	return (status->st_dev == image->st_dev && status->st_ino == image->st_ino) || template_owns(parent, name) ||
-	       is_our_image(parent, name, status);
+	       is_our_image(parent, name, status) || is_volume(context, parent, name);
 }
 
 static bool leave_out(void *context, const char *path, int parent, const char *name, const struct stat *status)
@@ -102,6 +126,7 @@ static int run_get(struct vmm_job *job)
 		.owner = OWNER_CALLER,
 		.filter = { (const char *const *)job->exclude, is_ours, self },
 		.mirror = self->copy.mirror,
+		.guards = is_volume,
 		.vouch = job_vouch,
 	};
 	int result = send_request(self, FRAME_COPY_OUT);

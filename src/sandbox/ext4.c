@@ -19,6 +19,8 @@
 
 #include "base/fd.h"
 
+#define VOLUME_LABEL "vmm"
+
 enum {
 	BLOCK_BYTES = 4096,
 	GROUP_BLOCKS = 8 * BLOCK_BYTES,
@@ -50,7 +52,7 @@ struct superblock {
 	uint32_t checks[2], creator, revision, reserved_owner, first_inode;
 	uint16_t inode_bytes, group;
 	uint32_t compatible, incompatible, read_only_compatible;
-	uint8_t uuid[16], unused[104];
+	uint8_t uuid[16], label[16], unused[88];
 	uint32_t journal_inode, journal_device, last_orphan, hash_seed[4];
 	uint8_t hash_version, unused_too[83];
 	uint32_t blocks_high, more_high[2], extra_inode_bytes, flags, unused_also[58], spare_groups[2];
@@ -275,6 +277,8 @@ static int put_superblock(const struct layout *layout)
 	for (uint32_t group = 0; group < layout->groups; group++)
 		super.free_blocks -= group_used(layout, group);
 	memcpy(super.uuid, layout->uuid, sizeof(super.uuid));
+	if (layout->journal_blocks)
+		memcpy(super.label, VOLUME_LABEL, sizeof(VOLUME_LABEL));
 	result = put(layout, 0, SUPERBLOCK_OFFSET, &super, sizeof(super));
 	if (result < 0 || !layout->spare_group)
 		return result;
@@ -318,5 +322,6 @@ bool ext4_examine(int fd, struct ext4_summary *summary)
 	summary->bytes = blocks * (KIB << super.log_block_size);
 	summary->has_journal = super.compatible & COMPAT_JOURNAL;
 	summary->needs_recovery = super.incompatible & INCOMPAT_RECOVER;
+	summary->is_ours = !memcmp(super.label, VOLUME_LABEL, sizeof(VOLUME_LABEL));
 	return true;
 }

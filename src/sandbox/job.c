@@ -79,7 +79,7 @@ static int start(struct vmm_job *job, struct vmm_error *error)
 	int result;
 
 	/* One is the sandbox's own. */
-	if (sandbox->job_count > VMM_SANDBOX_MAX_JOBS + (sandbox->vm ? 1 : 0))
+	if (!job->kind->is_unlimited && sandbox->job_count > VMM_SANDBOX_MAX_JOBS + (sandbox->vm ? 1 : 0))
 		return error_set(error, EAGAIN, "a sandbox can run at most %d commands and copies at once",
 				 VMM_SANDBOX_MAX_JOBS);
 	job->doorbell = fd_event(error);

@@ -19,6 +19,7 @@ struct job_kind {
 	int (*conclude)(struct vmm_job *job, int result);
 	/* Optional. Closes what the job holds. It runs after conclude, or in its place, and again at the release. */
 	void (*close)(struct vmm_job *job);
+	bool is_unlimited; /* it may start beyond VMM_SANDBOX_MAX_JOBS */
 };
 
 struct vmm_job {

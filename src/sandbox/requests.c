@@ -132,7 +132,7 @@ static int run_stop(struct vmm_job *job)
 
 int vmm_sandbox_stop(struct vmm_sandbox *sandbox, uint32_t grace_ms, struct vmm_job **job, struct vmm_error *error)
 {
-	static const struct job_kind kind = { .size = sizeof(struct stop), .run = run_stop };
+	static const struct job_kind kind = { .size = sizeof(struct stop), .run = run_stop, .is_unlimited = true };
 	struct vmm_job *made = job_create(sandbox, &kind);
 
 	if (made)

@@ -216,7 +216,9 @@ static void close_spawn(struct vmm_job *job)
 	container_forget(&spawn_of(job)->container);
 }
 
-static const struct job_kind spawn_kind = { sizeof(struct spawn), run, attend, conclude, close_spawn };
+static const struct job_kind spawn_kind = {
+	.size = sizeof(struct spawn), .run = run, .attend = attend, .conclude = conclude, .close = close_spawn
+};
 
 static int adopt_streams(struct spawn *spawn, struct vmm_error *error)
 {

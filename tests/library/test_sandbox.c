@@ -319,6 +319,7 @@ static void jobs_are_limited_and_destroyed_with_the_sandbox(UNUSED void **state)
 	assert_refused(vmm_sandbox_spawn(clone, &command, &refused, &error), EAGAIN, error, "at most 256");
 	vmm_sandbox_release(job);
 	assert_done(vmm_sandbox_spawn(clone, &command, &job, &error), error);
+	assert_done(vmm_sandbox_stop(clone, 0, &job, &error), error);
 	assert_refused(vmm_sandbox_save(clone, "early", &error), EAGAIN, error, "not ready");
 	vmm_sandbox_destroy(clone);
 }

@@ -199,6 +199,25 @@ def test_the_api_has_both_and_unmounts_at_sigterm(template, spawn, tmp_path):
 
 
 @pytest.mark.linux
+def test_no_copy_harms_a_volume_or_a_share(template, tmp_path):
+    project, data = tmp_path / "project", tmp_path / "data"
+    (project / "data").mkdir(parents=True)
+    data.mkdir()
+    (data / "kept").touch()
+    run = ["run", "--template", template, "--mirror", "--copy-out", "."]
+    mounts = ["-v", f"{data}:/work/data", "--disk", "volume.img:/volume", "--copy-in", "."]
+    done = call(*run, *mounts, "sh", "-c", "echo new >/volume/file", cwd=project)
+    assert done.returncode == 0 and b"volume.img" in done.stderr and (data / "kept").exists()
+    assert "is a volume" in refusal(*run, "touch", "volume.img", cwd=project)
+    assert read(project / "volume.img", "file") == "new\n"
+    (data / "link").symlink_to("/nowhere")
+    assert "cannot make" in refusal(
+        "run", "--template", template, "-v", f"{data}:/a", "-v", f"{project}:/a/link", "true"
+    )
+    assert (data / "link").is_symlink()
+
+
+@pytest.mark.linux
 def test_a_full_disk_under_a_volume_fails_the_run(template, tmp_path):
     with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1M", "tmpfs") as small:
         run = ["run", "--template", template, "--disk", f"{small}/data.img:/work"]

@@ -79,7 +79,7 @@ static bool remove_folder(const struct tree_filter *filter, struct tree_path *pa
 	return errno == ENOTEMPTY && (!closed_mode || !fchmod(fd, closed_mode & ALLPERMS));
 }
 
-static bool is_mount_point(int parent, const char *name)
+bool tree_is_mount_point(int parent, const char *name)
 {
 	struct statx status;
 
@@ -95,7 +95,7 @@ static bool remove_below(const struct tree_filter *filter, struct tree_path *pat
 		return true;
 	if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0)
 		return errno == ENOENT;
-	if (tree_spares(filter, path, parent, name, &status) || is_mount_point(parent, name))
+	if (tree_spares(filter, path, parent, name, &status) || tree_is_mount_point(parent, name))
 		return true;
 	if (S_ISREG(status.st_mode) || S_ISLNK(status.st_mode))
 		return !unlinkat(parent, name, 0) || errno == ENOENT;

@@ -35,6 +35,7 @@ struct folder {
 	struct entry entry;
 	int fd; /* -1 if it is skipped */
 	bool is_new;
+	bool mirrors;       /* never in another filesystem than the top's */
 	mode_t closed_mode; /* of a directory that had to be opened up, to be put back; else 0 */
 	size_t path_length;
 	struct tree_listing listing; /* for a mirror */
@@ -178,7 +179,7 @@ static bool take_name(struct receiver *receiver, int parent, const struct entry 
 	if (!renameat(parent, passing, parent, entry->name))
 		return true;
 	/* Only a mirror may delete what a directory holds. */
-	if (errno != EISDIR || !rules->mirror || !receiver->depth)
+	if (errno != EISDIR || !receiver->depth || !receiver->folders[receiver->depth - 1].mirrors)
 		return false;
 	return tree_remove(&rules->filter, &receiver->path, parent, entry->name) &&
 	       !renameat(parent, passing, parent, entry->name);
@@ -208,7 +209,7 @@ static bool open_folder(struct receiver *receiver, int parent, struct folder *fo
 	folder->closed_mode = place_open_up(parent, name);
 	folder->fd = openat(parent, name, flags);
 	if (folder->fd >= 0)
-		return !receiver->rules->mirror || tree_list(folder->fd, &folder->listing);
+		return !folder->mirrors || tree_list(folder->fd, &folder->listing);
 	if (errno != ENOENT && ((errno != ENOTDIR && errno != ELOOP) || unlinkat(parent, name, 0) < 0))
 		return false;
 	folder->is_new = true;
@@ -223,6 +224,9 @@ static int enter_folder(struct receiver *receiver, int parent, const struct entr
 
 	if (receiver->depth == TREE_MAX_DEPTH)
 		return -EPROTO;
+	folder.mirrors = receiver->depth ? receiver->folders[receiver->depth - 1].mirrors : receiver->rules->mirror;
+	if (folder.mirrors && receiver->depth && tree_is_mount_point(parent, entry->name))
+		folder.mirrors = false;
 	if (parent >= 0 && !open_folder(receiver, parent, &folder))
 		cannot_write(receiver);
 	receiver->folders[receiver->depth++] = folder;
@@ -259,6 +263,7 @@ static void leave_folder(struct receiver *receiver, bool is_complete)
 /* Returns the directory that the entry goes into, or -1 if it is to be skipped. */
 static int find_parent(struct receiver *receiver, struct entry *entry)
 {
+	const struct tree_rules *rules = receiver->rules;
 	struct folder *folder;
 
 	if (!receiver->depth) {
@@ -268,7 +273,14 @@ static int find_parent(struct receiver *receiver, struct entry *entry)
 	folder = &receiver->folders[receiver->depth - 1];
 	tree_path_set(&receiver->path, folder->path_length, entry->name);
 	tree_claim(&folder->listing, entry->name);
-	return tree_excludes(&receiver->rules->filter, &receiver->path) ? -1 : folder->fd;
+	if (folder->fd < 0 || tree_excludes(&rules->filter, &receiver->path))
+		return -1;
+	if (!rules->guards || !rules->guards(rules->filter.context, folder->fd, entry->name))
+		return folder->fd;
+	if (!receiver->failure)
+		receiver->failure = error_set(receiver->error, EBUSY, "\"%s\" is a volume, which no copy replaces",
+					      receiver->path.text);
+	return -1;
 }
 
 static int step(struct receiver *receiver)

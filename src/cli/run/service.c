@@ -125,17 +125,6 @@ static void note_exit(struct session *session)
 	listener_note(&session->listener, RECORD_EXITED, (int)outcome.status);
 }
 
-static int note_failure(struct session *session, int result)
-{
-	struct record_cause cause = { 0 };
-
-	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
-	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
-	record_set_cause(&session->listener.record, &cause);
-	listener_note(&session->listener, result == -ESHUTDOWN ? RECORD_ENDED : RECORD_FAILED, VMM_STATUS_FAILED);
-	return VMM_STATUS_FAILED;
-}
-
 /* A second signal cuts it short. */
 static int stop(struct session *session)
 {
@@ -160,7 +149,7 @@ static int stop(struct session *session)
 	else if (!result)
 		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
 	if (result < 0 && has_volumes)
-		return note_failure(session, result);
+		return session_note_failure(session, result);
 	listener_note(&session->listener, RECORD_ENDED, *session->options.command ? status : 0);
 	return status;
 }
@@ -184,5 +173,5 @@ int service_run(struct session *session)
 	}
 	if (watch_wait(watch, vmm_sandbox_event_fd(session->sandbox), -1, UINT64_MAX) < 0)
 		return stop(session);
-	return note_failure(session, vmm_sandbox_check(session->sandbox, &session->error));
+	return session_note_failure(session, vmm_sandbox_check(session->sandbox, &session->error));
 }

@@ -198,8 +198,8 @@ static void report_left_out(void *context, const char *path)
 {
 	const struct run_options *options = context;
 
-	logger_report("%s: leaving out \"%s\", which is a root image or a part of a template", options->copy_in_name,
-		      path);
+	logger_report("%s: leaving out \"%s\", which is a root image, a volume or a part of a template",
+		      options->copy_in_name, path);
 }
 
 static struct vmm_copy describe_copy(struct session *session, const char *guest_path, const char *host_path, int folder)
@@ -293,6 +293,17 @@ int session_copy_out(struct session *session, int status)
 	return session->watch.status == VMM_STATUS_TIMED_OUT ? VMM_STATUS_TIMED_OUT : status;
 }
 
+int session_note_failure(struct session *session, int result)
+{
+	struct record_cause cause = { 0 };
+
+	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
+	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
+	record_set_cause(&session->listener.record, &cause);
+	listener_note(&session->listener, result == -ESHUTDOWN ? RECORD_ENDED : RECORD_FAILED, VMM_STATUS_FAILED);
+	return VMM_STATUS_FAILED;
+}
+
 int session_unmount(struct session *session, int status)
 {
 	const struct run_options *options = &session->options;
@@ -317,8 +328,13 @@ int session_unmount(struct session *session, int status)
 		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, now + grace_ns + SESSION_UNMOUNT_WAIT_NS);
 	if (!result)
 		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
-	if (result == -ETIME || result == -ECANCELED)
-		logger_report(SESSION_UNFINISHED);
+	if (result == -ETIME || result == -ECANCELED) {
+		error_format(&session->error, NULL, 0, SESSION_UNFINISHED);
+		run_report(&session->error);
+	}
+	/* `vmm stop` learns of it from the record. */
+	if (result < 0 && options->disks.has_writable && session->listener.record.fd >= 0)
+		session_note_failure(session, -EIO);
 	if (result == -ETIME)
 		return status == VMM_STATUS_TIMED_OUT ? status : VMM_STATUS_FAILED;
 	return result < 0 ? session_fail(session, result, NULL) : status;

@@ -28,6 +28,9 @@ int session_run(struct session *session);
 /* Takes the status so far, and returns the new one. */
 int session_copy_out(struct session *session, int status);
 
+/* Keeps session->error in the record, as the cause of the end. Returns the status. */
+int session_note_failure(struct session *session, int result);
+
 /* If the guest can write to a share or a volume: ends its processes, and waits until all is written. Takes the status
  * so far, and returns the new one. */
 int session_unmount(struct session *session, int status);
