@@ -22,6 +22,7 @@ def numbered_drives(folder: Path, count: int) -> list[dict]:
 
 
 @pytest.mark.parametrize("engine", ["Async", "Sync"])
+@pytest.mark.parallel
 def test_filesystem_survives_kill_9_after_sync(boot_linux, tmp_path, engine):
     image = tmp_path / "image"
     sh("mkfs.ext4", "-q", "-b", 4096, image, "32M")
@@ -44,6 +45,7 @@ def test_filesystem_survives_kill_9_after_sync(boot_linux, tmp_path, engine):
     assert {(tmp_path / name).read_bytes() for name in "1234"} == {Path("/bin/busybox").read_bytes()}
 
 
+@pytest.mark.parallel
 def test_unbind_and_rebind_with_io_in_flight(boot_linux, tmp_path):
     data = os.urandom(1 << 20)
     (tmp_path / "image").write_bytes(data * 16)

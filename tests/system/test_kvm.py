@@ -53,7 +53,6 @@ def saved_again(vm: Vmm, file: StateFile, saved: Path, **more) -> StateFile:
 
 
 @pytest.mark.emulated
-@pytest.mark.also_on("amd-6.1", "amd-5.10")
 def test_a_young_guests_tsc_does_not_run_back(spawn, saved):
     """Before Linux 6.7, KVM would start it again from the time at which the vCPU was made."""
     file = StateFile(saved / "state")
@@ -75,7 +74,6 @@ def test_clock_realtime_moves_the_tsc_and_kvm_clock_alike(spawn, saved, catch_up
     assert [round(passed / day, 1) for passed in seconds] == [catch_up] * 3
 
 
-@pytest.mark.also_on("amd-5.10")
 @pytest.mark.parametrize("index", [0x9E, 0x345, 0xC0000104], ids=hex)
 def test_an_msr_of_a_hidden_feature_is_neither_saved_nor_restored(spawn, saved, index):
     file = StateFile(saved / "state")

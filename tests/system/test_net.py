@@ -84,6 +84,7 @@ def test_mac_and_mtu_reach_the_guest(guest):
 
 @pytest.mark.linux
 @pytest.mark.parametrize(("direction", "side"), [("send", "tx"), ("receive", "rx")])
+@pytest.mark.parallel
 def test_bulk_data_is_intact_and_offloaded(guest, direction, side):
     metrics(guest)
     transfer(guest, direction, 8 * MIB)

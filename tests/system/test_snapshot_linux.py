@@ -72,6 +72,7 @@ def assert_progress(folder: Path) -> None:
     wait_until(lambda: (now := progress(folder))[0] > rounds and now[1] > naps, "the guest's threads to go on")
 
 
+@pytest.mark.parallel
 def test_twenty_generations_under_load(boot_linux, network, tmp_path):
     state, memory = tmp_path / "s", tmp_path / "m"
     guest = boot_busy(boot_linux, tmp_path, vcpus=2)
@@ -92,6 +93,7 @@ def test_twenty_generations_under_load(boot_linux, network, tmp_path):
     assert int(guest.run("ls /proc/$(pidof busy)/fd | wc -l")) < 20  # each restore has reset the vsock connections
 
 
+@pytest.mark.parallel
 def test_base_and_diffs_equal_a_full_dump(boot_linux, network, tmp_path):
     state, base, diff, full = (tmp_path / name for name in "sbdf")
     guest = boot_busy(boot_linux, tmp_path, memory=4096)

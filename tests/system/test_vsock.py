@@ -75,6 +75,7 @@ def test_refusals(guest: Linux) -> None:
 
 
 @pytest.mark.linux
+@pytest.mark.parallel
 def test_a_large_transfer_each_way_after_the_other_direction_has_closed(guest: Linux) -> None:
     data = os.urandom(LARGE)
     with from_guest(guest, f"vsock connect {PORT} >/tmp/data && md5sum </tmp/data") as connection:
@@ -118,6 +119,7 @@ def test_the_host_closes_mid_send(guest: Linux) -> None:
 
 
 @pytest.mark.linux
+@pytest.mark.parallel
 def test_a_thousand_connections_at_once(guest: Linux) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     before = descriptors(guest)
