@@ -32,12 +32,12 @@ static void creation_close(struct creation *creation)
 	reader_close(&creation->settings_reader);
 }
 
-static bool is_network_of(const char *path, pid_t pid)
+static bool is_namespace_of(const char *path, pid_t pid, const char *kind)
 {
 	struct stat given, other;
 	char own[64];
 
-	snprintf(own, sizeof(own), "/proc/%d/ns/net", pid);
+	snprintf(own, sizeof(own), "/proc/%d/ns/%s", pid, kind);
 	return !stat(path, &given) && !stat(own, &other) && given.st_dev == other.st_dev &&
 	       given.st_ino == other.st_ino;
 }
@@ -45,7 +45,9 @@ static bool is_network_of(const char *path, pid_t pid)
 /* The annotation only names the pod. What shows that the engine means it is the network namespace. */
 static int find_pod(struct creation *creation, struct vmm_error *error)
 {
+	static const char kinds[][4] = { "net", "ipc", "uts", "pid" };
 	const struct spec *spec = &creation->spec;
+	const char *paths[] = { spec->network_path, spec->ipc_path, spec->uts_path, spec->pid_path };
 	struct oci_state *pod = &creation->pod;
 	int result = oci_state_open(pod, creation->call->root, spec->pod, false, error);
 
@@ -53,8 +55,10 @@ static int find_pod(struct creation *creation, struct vmm_error *error)
 		return error_prefix(error, result, "cannot find the container's pod");
 	if (pod->status == CREATING || pod->status == STOPPED || !oci_state_has_vm(pod))
 		return error_set(error, ESRCH, "the pod %s has no VM that runs", pod->id);
-	if (!is_network_of(spec->network_path, pod->pid))
-		return error_set(error, EINVAL, "the container's network is not that of its pod %s", pod->id);
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+		if (paths[i] && !is_namespace_of(paths[i], pod->pid, kinds[i]))
+			return error_set(error, EINVAL, "the container's %s namespace is not that of its pod %s",
+					 kinds[i], pod->id);
 	return 0;
 }
 
@@ -88,7 +92,7 @@ static int plan(struct creation *creation, struct vmm_error *error)
 					     &creation->settings);
 	int result = spec->pod ? find_pod(creation, error) : 0;
 
-	if (!result && spec->network_path && is_network_of(spec->network_path, getpid()))
+	if (!result && spec->network_path && is_namespace_of(spec->network_path, getpid(), "net"))
 		result = error_set(error, EINVAL, "a VM cannot use the host's network namespace");
 	if (!result)
 		result = trees_plan(&creation->trees, &creation->spec, &creation->reader, creation->bundle,

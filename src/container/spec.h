@@ -28,9 +28,8 @@ enum pod_role { POD_NONE, POD_SANDBOX, POD_MEMBER };
 struct spec {
 	/* The root and the sources of bind mounts are still the host's paths, and limits is not set. */
 	struct vmm_container container;
-	struct vmm_container_mount *mounts;   /* the same as the container's, to be changed */
-	struct vmm_container_device *devices; /* the same; there is room for one more for each mount */
-	bool *is_all_read_only;               /* for each mount: "rro" */
+	struct vmm_container_mount *mounts; /* the same as the container's, to be changed */
+	bool *is_all_read_only;             /* for each mount: "rro" */
 	struct process_spec process;
 	struct resources resources;
 
@@ -60,11 +59,11 @@ uint64_t spec_capability(const char *name);
 void spec_read_mounts(struct spec *spec, struct node mounts, const struct settings *settings);
 extern const struct word spec_mount_options[];
 
-/* spec_devices.c: needs mount_count. */
+/* spec_devices.c */
 void spec_read_devices(struct spec *spec, struct node linux_node);
 
-/* Whether this character device means the same in the guest as on the host. */
-bool spec_device_is_virtual(uint32_t major, uint32_t minor);
+/* The guest's path of a character device that means the same there as on the host; else NULL. */
+const char *spec_virtual_device(uint32_t major, uint32_t minor);
 
 /* spec_resources.c */
 void spec_read_resources(struct resources *resources, struct node node);

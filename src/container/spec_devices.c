@@ -25,12 +25,12 @@ static const struct vmm_device_rule default_rules[] = {
 	{ PTY_MAJOR, ANY, S_IFCHR, ALL_ACCESS, true },
 };
 
-bool spec_device_is_virtual(uint32_t major, uint32_t minor)
+const char *spec_virtual_device(uint32_t major, uint32_t minor)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(virtual_devices); i++)
 		if (virtual_devices[i].major == major && virtual_devices[i].minor == minor)
-			return true;
-	return false;
+			return virtual_devices[i].path;
+	return NULL;
 }
 
 static struct vmm_container_device read_device(struct node node)
@@ -46,7 +46,7 @@ static struct vmm_container_device read_device(struct node node)
 	device.minor = node_u32(node_get(node, "minor"), 0);
 	device.uid = node_u32(node_get(node, "uid"), 0);
 	device.gid = node_u32(node_get(node, "gid"), 0);
-	if (type != S_IFIFO && (type != S_IFCHR || !spec_device_is_virtual(device.major, device.minor)))
+	if (type != S_IFIFO && (type != S_IFCHR || !spec_virtual_device(device.major, device.minor)))
 		node_refuse(
 			node,
 			"a VM cannot use the host's device \"%s\"; for privileged containers, have the engine leave "
@@ -107,22 +107,21 @@ void spec_read_devices(struct spec *spec, struct node linux_node)
 {
 	struct vmm_container *container = &spec->container;
 	struct node list = node_get(linux_node, "devices");
-	size_t room = node_length(list) + ARRAY_SIZE(virtual_devices) + container->mount_count;
+	size_t room = node_length(list) + ARRAY_SIZE(virtual_devices);
+	struct vmm_container_device *devices = reader_allocate(list.reader, room, sizeof(*devices));
 
-	spec->devices = reader_allocate(list.reader, room, sizeof(*spec->devices));
-	if (!spec->devices)
+	if (!devices)
 		return;
-	container->devices = spec->devices;
+	container->devices = devices;
 	for (size_t i = 0; i < node_length(list); i++)
-		spec->devices[container->device_count++] = read_device(node_at(list, i));
+		devices[container->device_count++] = read_device(node_at(list, i));
 	for (size_t i = 0; i < ARRAY_SIZE(virtual_devices); i++)
 		if (virtual_devices[i].is_default)
-			spec->devices[container->device_count++] =
-				(struct vmm_container_device){ virtual_devices[i].path,
-							       S_IFCHR | 0666,
-							       virtual_devices[i].major,
-							       virtual_devices[i].minor,
-							       0,
-							       0 };
+			devices[container->device_count++] = (struct vmm_container_device){ virtual_devices[i].path,
+											    S_IFCHR | 0666,
+											    virtual_devices[i].major,
+											    virtual_devices[i].minor,
+											    0,
+											    0 };
 	read_rules(container, node_get(node_get(linux_node, "resources"), "devices"));
 }

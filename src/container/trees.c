@@ -68,11 +68,12 @@ static int bind_tree(const struct tree *tree, struct vmm_error *error)
 
 	if (mount(tree->source, tree->name, NULL, MS_BIND | (tree->is_recursive ? MS_REC : 0), NULL) < 0)
 		return error_errno(error, "cannot mount \"%s\"", tree->source);
-	if (!tree->is_writable && !mount_change_flags(tree->name, MS_RDONLY, 0))
-		return error_errno(error, "cannot make \"%s\" read-only", tree->source);
-	if (tree->is_all_read_only &&
-	    mount_setattr(AT_FDCWD, tree->name, AT_RECURSIVE, &read_only, sizeof(read_only)) < 0)
-		return error_errno(error, "cannot make all of \"%s\" read-only, which needs Linux 5.12", tree->source);
+	if (!tree->is_slave && mount(NULL, tree->name, NULL, MS_REC | MS_PRIVATE, NULL) < 0)
+		return error_errno(error, "cannot keep later mounts out of \"%s\"", tree->source);
+	if (tree->is_writable || !mount_setattr(AT_FDCWD, tree->name, AT_RECURSIVE, &read_only, sizeof(read_only)))
+		return 0;
+	if (errno != ENOSYS || tree->is_all_read_only || !mount_change_flags(tree->name, MS_RDONLY, 0))
+		return error_errno(error, "cannot make all of \"%s\" read-only", tree->source);
 	return 0;
 }
 
@@ -82,7 +83,7 @@ int trees_mount(const struct trees *trees, const struct oci_state *vm, struct vm
 	int result = 0;
 
 	oci_state_file(vm, "share", share);
-	/* What the host mounts in a tree later still comes in, and nothing goes out. */
+	/* No mount of ours may reach the host. */
 	if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0)
 		return error_errno(error, "cannot make a mount namespace");
 	if (mount(share, share, NULL, MS_BIND, NULL) < 0 || !mount_change_flags(share, MS_RDONLY, 0) ||

@@ -14,11 +14,12 @@
 #define TREES_IN_GUEST "/run/vmm-trees"
 
 struct tree {
-	char name[48];
+	char name[56];
 	const char *source;
 	bool is_directory, is_recursive;
 	bool is_writable;
-	bool is_all_read_only; /* the mounts beneath it too */
+	bool is_all_read_only; /* the mounts beneath it have to be too, even before Linux 5.12 */
+	bool is_slave;         /* what the host mounts in it later comes in */
 	int fd;
 };
 

@@ -38,15 +38,16 @@ static const char *add_tree(struct plan *plan, const struct source *source, uint
 	struct tree *tree = plan->trees->items, *end = tree + plan->trees->count;
 	char name[sizeof(tree->name)];
 
-	snprintf(name, sizeof(name), "%lx-%lx%s%s", source->status.st_dev, source->status.st_ino,
-		 flags & MS_REC ? "" : "-top", is_all_read_only ? "-ro" : "");
+	snprintf(name, sizeof(name), "%lx-%lx%s%s%s", source->status.st_dev, source->status.st_ino,
+		 flags & MS_REC ? "" : "-top", is_all_read_only ? "-ro" : "", flags & MS_SLAVE ? "-slave" : "");
 	while (tree < end && strcmp(tree->name, name) != 0)
 		tree++;
 	if (tree == end) {
 		*tree = (struct tree){ .source = source->path,
 				       .is_directory = S_ISDIR(source->status.st_mode),
 				       .is_recursive = flags & MS_REC,
-				       .is_all_read_only = is_all_read_only };
+				       .is_all_read_only = is_all_read_only,
+				       .is_slave = flags & MS_SLAVE };
 		memcpy(tree->name, name, sizeof(name));
 		plan->trees->count++;
 	}
@@ -54,11 +55,13 @@ static const char *add_tree(struct plan *plan, const struct source *source, uint
 	return reader_format(plan->reader, TREES_IN_GUEST "/%s", name);
 }
 
-/* An engine makes a tmpfs named shm for the containers that share IPC. The guest has one of its own for them. */
+/* An engine makes a tmpfs named shm for the containers that share IPC. The guest has one of its own for them.
+ * A pod's volume may have that name too. */
 static bool is_engines_shm(const struct vmm_container_mount *mount, const struct source *source)
 {
 	return !strcmp(mount->target, "/dev/shm") && strcmp(source->path, "/dev/shm") != 0 &&
-	       !strcmp(strrchr(source->path, '/'), "/shm") && source->filesystem.f_type == TMPFS_MAGIC;
+	       !strcmp(strrchr(source->path, '/'), "/shm") && !strstr(source->path, "/kubernetes.io~") &&
+	       source->filesystem.f_type == TMPFS_MAGIC;
 }
 
 static void add_shm(struct plan *plan, struct vmm_container_mount mount, const struct statfs *filesystem)
@@ -93,10 +96,10 @@ static int add_bind(struct plan *plan, size_t index)
 
 	if (result < 0)
 		return result;
-	if (S_ISCHR(status->st_mode) && spec_device_is_virtual(major(status->st_rdev), minor(status->st_rdev))) {
-		plan->spec->devices[plan->spec->container.device_count++] = (struct vmm_container_device){
-			mount.target, status->st_mode, major(status->st_rdev), minor(status->st_rdev), 0, 0
-		};
+	mount.source =
+		S_ISCHR(status->st_mode) ? spec_virtual_device(major(status->st_rdev), minor(status->st_rdev)) : NULL;
+	if (mount.source) {
+		plan->mounts[plan->mount_count++] = mount;
 		return 0;
 	}
 	if (S_ISCHR(status->st_mode) || S_ISBLK(status->st_mode))

@@ -206,12 +206,17 @@ def test_its_files(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
 
 
 def test_the_host_keeps_a_read_only_tree_so(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
-    script = "touch /a; mount -o remount,rw,bind /ro && mount -o remount,rw,bind / && touch /b /ro/c"
+    script = """cat /etc/passwd; touch /a
+        mount -o remount,rw,bind /ro && mount -o remount,rw,bind / && touch /b /ro/c /ro/below/d"""
     admin = dict.fromkeys(["bounding", "effective", "permitted"], ["CAP_SYS_ADMIN", "CAP_DAC_OVERRIDE"])
     wanted = {"process": process(script, capabilities=admin), "root": {"path": "rootfs", "readonly": True}}
-    done = runtime.run("sealed", member(pod, mounts=[bind(tmp_path, "/ro", "ro")], **wanted))
-    assert done.stderr == "touch: /a: Read-only file system\ntouch: /ro/c: Read-only file system\n"
-    assert sorted(os.listdir(runtime.folder / "sealed/rootfs")) == ["bin", "etc"] and not os.listdir(tmp_path)
+    mounts = [bind(tmp_path, "/ro", "ro"), bind("/dev/null", "/etc/passwd")]
+    with mounted(tmp_path / "below", "-t", "tmpfs", "tmpfs"):
+        done = runtime.run("sealed", member(pod, mounts=mounts, **wanted))
+    assert done.stderr.splitlines() == [
+        f"touch: {path}: Read-only file system" for path in ("/a", "/ro/c", "/ro/below/d")
+    ]
+    assert done.stdout == "" and sorted(os.listdir(runtime.folder / "sealed/rootfs")) == ["bin", "etc"]
 
 
 @pytest.mark.parametrize(
@@ -247,6 +252,10 @@ def test_a_pod(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
     assert first.sh("cat /in/fifo; touch /in/x 2>&-; ls /in") == "piped\nfifo"
     each = "for kind in pid ipc; do readlink /proc/self/ns/$kind; done"
     assert second.sh(each) == pod.sh(each) and first.sh(each).split()[0] != pod.sh(each).split()[0]
+
+    foreign = member(pod)
+    foreign["linux"]["namespaces"][0]["path"] = f"/proc/{first.pid}/ns/pid"
+    assert "pid namespace is not that of its pod" in runtime.run("foreign", foreign).stderr
 
     # Each ends and comes back by itself, and takes its children along even in a shared PID namespace.
     second.sh("sleep 777 >&- 2>&- &")
