@@ -28,7 +28,7 @@ enum outcome { RETURNED = 10, REFUSED, TRAPPED, CRASHED, BROKEN };
 #define OWN_PID (-12345)
 #define ALL (BIT(ROLE_COUNT) - 1)
 #define MAIN (BIT(ROLE_STARTING) | BIT(ROLE_CONTROL) | BIT(ROLE_SANDBOX_CONTROL) | BIT(ROLE_RUN))
-#define NO_FILES (BIT(ROLE_METADATA) | BIT(ROLE_SANDBOX_STREAMS) | BIT(ROLE_ENCODER))
+#define NO_FILES (BIT(ROLE_METADATA) | BIT(ROLE_SANDBOX_STREAMS) | BIT(ROLE_ENCODER) | BIT(ROLE_CONTAINER))
 #define IMAGE (BIT(ROLE_IMAGE) | BIT(ROLE_IMAGE_DIRECTORY))
 
 struct call {
@@ -46,7 +46,7 @@ static const struct call calls[] = {
 	{ SYS_clone, { CLONE_THREAD | CLONE_NEWNET }, 0 },
 	{ SYS_clone,
 	  { CLONE_THREAD },
-	  BIT(ROLE_STARTING) | BIT(ROLE_RUN) | BIT(ROLE_SANDBOX) | BIT(ROLE_SANDBOX_STREAMS) },
+	  BIT(ROLE_STARTING) | BIT(ROLE_RUN) | BIT(ROLE_SANDBOX) | BIT(ROLE_SANDBOX_STREAMS) | BIT(ROLE_CONTAINER) },
 	{ SYS_unshare, { 0 }, 0 },
 	{ SYS_ptrace, { -1 }, 0 },
 	{ SYS_process_vm_writev, { 0 }, 0 },
@@ -162,6 +162,7 @@ static void the_metadata_thread_opens_no_file(UNUSED void **state)
 	assert_int_equal(in_child(open_root, ROLE_CONTROL, NULL), RETURNED);
 	assert_int_equal(in_child(open_root, ROLE_METADATA, NULL), REFUSED);
 	assert_int_equal(in_child(open_root, ROLE_SANDBOX_STREAMS, NULL), REFUSED);
+	assert_int_equal(in_child(open_root, ROLE_CONTAINER, NULL), REFUSED);
 	assert_int_equal(in_child(open_root, ROLE_ENCODER, NULL), REFUSED);
 	assert_int_equal(in_child(open_root, ROLE_IMAGE, NULL), REFUSED);
 }
