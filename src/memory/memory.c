@@ -34,6 +34,18 @@ static void keep_to_ourselves(void *host, size_t length)
 	madvise(host, length, MADV_DONTDUMP);
 }
 
+#ifdef __SANITIZE_THREAD__
+void AnnotateBenignRaceSized(const char *file, int line, const volatile void *start, size_t size, const char *why);
+#endif
+
+/* The guest orders two devices' uses of a page, and ThreadSanitizer cannot see it do so. */
+static void hide_from_race_detector(UNUSED const struct memory *memory)
+{
+#ifdef __SANITIZE_THREAD__
+	AnnotateBenignRaceSized(__FILE__, __LINE__, memory->ram, memory->ram_size, "guest memory");
+#endif
+}
+
 static int map_ram(struct memory *memory, struct vmm_error *error)
 {
 	uint64_t mib = memory->ram_size / MIB;
@@ -60,6 +72,7 @@ static int map_ram(struct memory *memory, struct vmm_error *error)
 		return error_errno(error, "cannot map %" PRIu64 " MiB of guest memory", mib);
 	}
 	keep_to_ourselves(memory->ram, memory->ram_size);
+	hide_from_race_detector(memory);
 	if (memory->huge_pages == VMM_HUGE_PAGES_TRANSPARENT &&
 	    madvise(memory->ram, memory->ram_size, MADV_HUGEPAGE) < 0)
 		return error_errno(error, "this host has no transparent huge pages");
