@@ -68,6 +68,7 @@ def test_it_serves_detached_and_refuses_what_its_agent_lacks(old_template, tmp_p
         assert call("exec", "--timeout", 1, "old", "sleep", 1000).returncode == 124
         for arguments in ["cp", "--mirror", tmp_path, "old:"], ["logs", "old"], ["wait", "old"]:
             assert "make the template again" in refusal(*arguments)
+        assert "make the template again" in refusal("run", "--template", old_template, "-v", f"{tmp_path}:/a", "true")
         output("stop", "old")
         assert listed("-a") == {}
 

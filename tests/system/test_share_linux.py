@@ -69,6 +69,16 @@ def test_a_vmm_that_is_not_root_keeps_owners_in_attributes(boot_linux, folder: P
     assert (folder / "nobody/marked").stat().st_mode == 0o100755
 
 
+def test_an_fsync_is_the_hosts(boot_linux, tmp_path: Path) -> None:
+    trace = tmp_path / "trace"
+    tracing = ["strace", "-fy", "--seccomp-bpf", "-e", "trace=fsync", "-o", trace]
+    guest = boot_linux(linux_config(shares=[share(tmp_path)]), prefix=tracing)
+    guest.run("mount -t virtiofs a /mnt && echo written >/mnt/file")
+    assert "fsync(" not in trace.read_text()
+    guest.run("dd if=/dev/zero of=/mnt/file count=1 conv=fsync")
+    assert f"<{tmp_path}/file>" in trace.read_text()
+
+
 def test_large_files_go_both_ways(guest: Linux, folder: Path) -> None:
     data = os.urandom(3 * MIB + 5)
     (folder / "rw/large").write_bytes(data)
