@@ -143,7 +143,7 @@ void items_free(struct item *list);
 /* As launch, for a command that has items. */
 int container_launch(const struct command *command, int *fds, uint16_t *status, struct vmm_error *error);
 
-/* Removes the container that this session has made, if any, with all of its processes. */
+/* Removes the container that the calling session has made, if any, with all of its processes. */
 void container_end(void);
 
 int container_change(struct item *items, struct vmm_error *error);

@@ -23,7 +23,7 @@
 #define SHAREABLE (CLONE_NEWIPC | CLONE_NEWPID | CLONE_NEWUTS)
 #define FREEZE_WAIT_MS 10000
 
-/* Set while this session owns a container. */
+/* Set while the calling session owns a container. */
 static char own_link[sizeof(CONTAINERS "/") + VMM_CONTAINER_MAX_ID];
 
 static const char *id_of(struct item *items)
