@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import Vmm, drive, small_config
+from harness import Vmm, drive, small_config, wait_until
 
 pytestmark = pytest.mark.kvm
 
 # From Documentation/virt/kvm/api.rst, with no "KVM_", "GET_" or "SET_".
-BASIC = "CHECK_EXTENSION CREATE_VM CREATE_VCPU VCPU_MMAP_SIZE MSR_INDEX_LIST MSRS REGS SREGS DIRTY_LOG"
+BASIC = "CHECK_EXTENSION CREATE_VM CREATE_VCPU VCPU_MMAP_SIZE MSR_INDEX_LIST MSRS REGS SREGS DIRTY_LOG RUN"
 NEEDS = {
     "USER_MEMORY_REGION": "USER_MEMORY",
     "TSS_ADDR": "SET_TSS_ADDR",
@@ -31,17 +31,22 @@ TRIED = "TSC_KHZ KVMCLOCK_CTRL"
 
 def traced(spawn, log: Path, config: dict, *injection: str) -> Vmm:
     """With -D, the VMM is the process that we started, and strace ends with it."""
-    return spawn(config, prefix=["strace", "-D", "-o", log, "-e", "trace=ioctl", *injection])
+    return spawn(config, prefix=["strace", "-D", "-o", log, "-e", "trace=ioctl", *(injection or ["-f"])])
+
+
+def logged(log: Path) -> list[tuple[str, str]]:
+    """Each ioctl with its thread. The main thread makes the first."""
+    return re.findall(r"^(\d*) *ioctl\(\d+, (?:KVM_CHECK_EXTENSION, )?(\w+)", log.read_text(), re.MULTILINE)
 
 
 def live(spawn, log: Path, config: dict, *injection: str) -> list[str]:
-    """Starts a VM and saves it beside the log. Returns its main thread's ioctls; a question is its capability."""
+    """Starts a VM and saves it beside the log. Returns its ioctls; a question is its capability."""
     vm = traced(spawn, log, config, *injection)
     vm.send("e1")
     vm.expect("OK")
     vm.api.snapshot(log.with_suffix(".state"), log.with_suffix(".memory"))
     vm.close()
-    return re.findall(r"^ioctl\(\d+, (?:KVM_CHECK_EXTENSION, )?(\w+)", log.read_text(), re.MULTILINE)
+    return [name for _, name in logged(log)]
 
 
 def restore_config(log: Path) -> dict:
@@ -49,8 +54,12 @@ def restore_config(log: Path) -> dict:
     return {"snapshot": files | {"resume_vm": True}}
 
 
-def denial(calls: list[str], capability: str) -> list[str]:
-    return ["-e", f"inject=ioctl:retval=0:syscall=getpid:when={calls.index(capability) + 1}"]
+def denial(log: Path, capability: str) -> list[str]:
+    """strace follows the other threads only if it has to, since their calls come in no fixed order."""
+    calls = logged(log)
+    asker = next(thread for thread, name in calls if name == capability)
+    number = [name for thread, name in calls if thread == asker].index(capability) + 1
+    return ["-e", f"inject=ioctl:retval=0:syscall=getpid:when={number}", *([] if asker == calls[0][0] else ["-f"])]
 
 
 def test_each_ioctl_follows_the_question_for_it(spawn, tmp_path):
@@ -67,16 +76,17 @@ def test_each_ioctl_follows_the_question_for_it(spawn, tmp_path):
 
 def test_a_host_that_lacks_a_capability_does_without_or_names_it(spawn, tmp_path):
     config = small_config("pages", "", memory=32)
-    boot = live(spawn, tmp_path / "boot", config)
-    for capability, message in (
-        ("KVM_CAP_DEBUGREGS", "lacks KVM_CAP_DEBUGREGS"),
-        ("KVM_CAP_PIT2", "CONFIG_KVM_IOAPIC=y"),
-    ):
-        vm = traced(spawn, tmp_path / capability, config, *denial(boot, capability))
-        assert vm.wait() == 1 and message in vm.stderr
+    boot, restore = tmp_path / "boot", tmp_path / "restore"
+    live(spawn, boot, config)
+    vm = traced(spawn, tmp_path / "no-pit", config, *denial(boot, "KVM_CAP_PIT2"))
+    assert vm.wait() == 1 and "CONFIG_KVM_IOAPIC=y" in vm.stderr
+    # On another thread strace's count can be off by two, and the neighbours of this one are as essential.
+    vm = traced(spawn, log := tmp_path / "essential", config, *denial(boot, "KVM_CAP_DEBUGREGS"))
+    assert vm.wait() == 1
+    denied = wait_until(lambda: re.findall(r"(KVM_CAP_\w+)\) = 0 \(INJECTED", log.read_text()), "strace's log")
+    assert f"lacks {denied[0]};" in vm.stderr
 
-    again = restore_config(tmp_path / "boot")
-    restore = live(spawn, tmp_path / "restore", again)
-    assert "KVM_SET_XCRS" in restore
+    again = restore_config(boot)
+    assert "KVM_SET_XCRS" in live(spawn, restore, again)
     assert "KVM_SET_XCRS" not in live(spawn, tmp_path / "poor", again, *denial(restore, "KVM_CAP_XCRS"))
     assert "KVM_GET_XCRS" not in live(spawn, tmp_path / "poor", config, *denial(boot, "KVM_CAP_XCRS"))
