@@ -80,11 +80,11 @@ def test_a_host_that_lacks_a_capability_does_without_or_names_it(spawn, tmp_path
     live(spawn, boot, config)
     vm = traced(spawn, tmp_path / "no-pit", config, *denial(boot, "KVM_CAP_PIT2"))
     assert vm.wait() == 1 and "CONFIG_KVM_IOAPIC=y" in vm.stderr
-    # On another thread strace's count can be off by two, and the neighbours of this one are as essential.
+    # The main thread asks again when another has failed, and is then denied a neighbour that is as essential.
     vm = traced(spawn, log := tmp_path / "essential", config, *denial(boot, "KVM_CAP_DEBUGREGS"))
     assert vm.wait() == 1
-    denied = wait_until(lambda: re.findall(r"(KVM_CAP_\w+)\) = 0 \(INJECTED", log.read_text()), "strace's log")
-    assert f"lacks {denied[0]};" in vm.stderr
+    (named,) = re.findall(r"lacks (KVM_CAP_\w+);", vm.stderr)
+    wait_until(lambda: f"{named}) = 0 (INJECTED)" in log.read_text(), log.read_text)
 
     again = restore_config(boot)
     assert "KVM_SET_XCRS" in live(spawn, restore, again)
