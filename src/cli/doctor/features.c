@@ -1,7 +1,6 @@
 /* What sandboxes and containers need beyond a VM. Any of it may be missing, and plain VMs still run. */
 #include <fcntl.h>
 #include <libgen.h>
-#include <linux/landlock.h>
 #include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,13 +13,13 @@
 #include "api/cache_dir.h"
 #include "base/fd.h"
 #include "base/file.h"
+#include "base/landlock.h"
 #include "base/place.h"
 #include "cli/doctor/internal.h"
 #include "cli/program.h"
 #include "container/settings.h"
 #include "image/cache.h"
 
-#define LANDLOCK_WITH_RENAMES 2
 #define NEW_VOLUME_BYTES (16 * GIB)
 #define TRIAL_HOLE_BYTES (16 * MIB)
 
@@ -72,7 +71,7 @@ static int check_shares(struct vmm_error *error)
 		return error_set(error, ENOSYS,
 				 "openat2: %s, so none works; in a container, allow it in the seccomp profile",
 				 error_text(error_number()));
-	if (syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION) < LANDLOCK_WITH_RENAMES)
+	if (landlock_version() < LANDLOCK_WITH_RENAMES)
 		return error_set(
 			error, ENOTSUP,
 			"they work, but the kernel does not keep the server of a writable one to its directory; "

@@ -4,7 +4,6 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <linux/io_uring.h>
-#include <linux/landlock.h>
 #include <linux/seccomp.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,6 +13,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/landlock.h"
 #include "cli/doctor/internal.h"
 
 #define CPUID_VMX BIT(5) /* leaf 1, ECX */
@@ -171,7 +171,7 @@ static int check_huge_pages(struct vmm_error *error)
 
 static int check_landlock(struct vmm_error *error)
 {
-	if (syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION) > 0)
+	if (landlock_version())
 		return 0;
 	return error_set(error, ENOSYS,
 			 "a --no-api VM keeps its access to files; add landlock to the host kernel's lsm= argument");

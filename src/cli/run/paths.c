@@ -11,7 +11,7 @@
 
 #include "api/logger.h"
 #include "base/file.h"
-#include "jail/landlock.h"
+#include "base/landlock.h"
 
 static bool is_directory(const struct place *place)
 {
