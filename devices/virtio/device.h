@@ -152,7 +152,8 @@ void virtio_fail(struct virtio_device *device, const char *format, ...) PRINTF(2
 #define virtio_warn(device, format, ...)                                                                               \
 	log_limited((device)->host.log, &(device)->log_limit, "%s: " format, (device)->name, ##__VA_ARGS__)
 
-/* Bracket a disk request that holds a chain. A reset waits for it, and so does a queue that is stopped. */
+/* Bracket a request that keeps its chain beyond the current handler. A reset waits for it, and so does a queue that
+ * is stopped. */
 void virtio_io_begin(struct virtio_device *device);
 void virtio_io_end(struct virtio_device *device);
 
@@ -199,6 +200,9 @@ static inline void virtio_finish_soon(struct virtio_device *device)
 	if (!device->serving)
 		loop_defer(device->host.loop, &device->finish_task);
 }
+
+/* Makes the queues live as the registers describe them. Returns NULL, or what is wrong with them. */
+const char *virtio_activate(struct virtio_device *device, bool restored);
 
 /* Any thread. bits are VIRTIO_MMIO_INT_... */
 void virtio_interrupt(struct virtio_device *device, uint32_t bits);
