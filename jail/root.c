@@ -16,16 +16,15 @@
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#include "base/fd.h"
+#include "base/file.h"
+#include "base/mount.h"
 
 /* The base folder is the administrator's, and may be reached through links. */
 static int open_base(const char *path, struct undo **undo, struct vmm_error *error)
 {
 	int base = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-	AUTO_FREE char *head = NULL;
 	AUTO_FREE char *tail = NULL;
 	AUTO_CLOSE int parent = -1;
 
@@ -33,11 +32,10 @@ static int open_base(const char *path, struct undo **undo, struct vmm_error *err
 		return base;
 	if (errno != ENOENT)
 		return error_errno(error, "cannot open \"%s\"", path);
-	head = strdup(path);
 	tail = strdup(path);
-	if (!head || !tail)
+	if (!tail)
 		return error_no_memory(error);
-	parent = open(dirname(head), O_PATH | O_DIRECTORY | O_CLOEXEC);
+	parent = file_open_folder(path, O_PATH | O_DIRECTORY);
 	if (parent < 0)
 		return error_errno(error, "cannot make \"%s\"", path);
 	return undo_make_folder(undo, parent, basename(tail), error);
@@ -61,17 +59,16 @@ static int open_folders(struct root *root, const struct jail *jail, struct undo 
 static bool inhabited(int folder, const char *pid_name)
 {
 	AUTO_CLOSE int file = -1;
-	struct stat own, theirs;
+	struct stat status;
 	char text[16] = "", path[48];
 
-	if (fstatat(folder, pid_name, &own, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(own.st_mode))
+	if (fstatat(folder, pid_name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
 		return false;
 	file = openat(folder, pid_name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	if (file < 0 || read(file, text, sizeof(text) - 1) <= 0)
 		return false;
 	snprintf(path, sizeof(path), "/proc/%ld/root", strtol(text, NULL, 10));
-	return fstat(folder, &own) == 0 && stat(path, &theirs) == 0 && own.st_dev == theirs.st_dev &&
-	       own.st_ino == theirs.st_ino;
+	return file_is_at(folder, path);
 }
 
 static int make_room(int folder, const char *name, struct undo **undo, struct vmm_error *error)
@@ -220,7 +217,7 @@ static int enable_devices(struct vmm_error *error)
 	if (statvfs("/dev", &status) < 0 || !(status.f_flag & ST_NODEV))
 		return 0;
 	if (mount("/dev", "/dev", NULL, MS_BIND | MS_REC, NULL) < 0 ||
-	    mount(NULL, "/dev", NULL, MS_REMOUNT | MS_BIND | MS_NOSUID | MS_NOEXEC, NULL) < 0)
+	    !mount_change_flags("/dev", MS_NOSUID | MS_NOEXEC, MS_NODEV))
 		return error_errno(error, "cannot use devices in the jail, whose filesystem is mounted nodev");
 	return 0;
 }
@@ -236,8 +233,7 @@ int root_enter(const struct root *root, struct vmm_error *error)
 	tree = open_tree(AT_FDCWD, ".", OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE);
 	if (tree < 0 || move_mount(tree, "", AT_FDCWD, ".", MOVE_MOUNT_F_EMPTY_PATH) < 0 || fchdir(tree) < 0)
 		return error_errno(error, "cannot mount the jail");
-	/* This leaves the old root mounted on top of the new one, so it needs no folder of its own: pivot_root(2). */
-	if (syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0 || chdir("/") < 0)
+	if (!mount_become_root("."))
 		return error_errno(error, "cannot make the jail the root");
 	return enable_devices(error);
 }
