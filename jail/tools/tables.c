@@ -10,7 +10,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/falloc.h>
 #include <linux/fs.h>
 #include <linux/futex.h>
 #include <linux/if_tun.h>
@@ -19,7 +18,6 @@
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <sched.h>
-#include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -253,8 +251,6 @@ static const struct rule main_thread[] = {
 	ALLOW(rename, "the same"),
 	ALLOW(sync_file_range, "a snapshot asks whether an ephemeral drive has lost a write"),
 	ALLOW(readlink, "a snapshot's path may be a link"),
-	ALLOW(getcwd, "or relative"),
-	ALLOW(faccessat2, "or end with a slash"),
 	ALLOW(unlink, "removing sockets and unfinished files"),
 	ALLOW(flock, "the lock on a drive's image"),
 	ALLOW(fcntl, "the library keeps its own descriptors", IS(1, F_DUPFD_CLOEXEC)),
@@ -292,6 +288,13 @@ static const struct rule forking[] = {
 	END,
 };
 
+/* What a main thread needs to find the files that a sandbox or a share is given. */
+static const struct rule host_paths[] = {
+	ALLOW(getcwd, "a relative path to a root, a share or a copy"),
+	ALLOW(faccessat2, "a root's path that ends with a slash; whether bases can be kept"),
+	END,
+};
+
 static const struct rule run[] = {
 	ALLOW(eventfd2, "starting a command or a copy"),
 	ALLOW(pipe2, "a detached command's output"),
@@ -301,7 +304,6 @@ static const struct rule run[] = {
 	ALLOW(fcntl, "reading why it has failed", IS(1, F_OFD_GETLK)),
 	ALLOW(wait4, "the end of passt, and of the process that renames what was copied out"),
 	IOCTL(TIOCGWINSZ, "the terminal's size"),
-	ALLOW(rmdir, "the folder of a template that could not be made"),
 	ALLOW(dup2, "a detached VM lets go of the caller's streams"),
 	ALLOW(chdir, "and of the caller's folder"),
 	END,
@@ -334,8 +336,7 @@ static const struct rule image_directory[] = {
 	ALLOW(readlinkat, "links"),
 	ALLOW(readlink, "finding a member of an OCI layout"),
 	ALLOW(faccessat2, "the same"),
-	ALLOW(fcntl, "descriptors' flags", IS(1, F_GETFL)),
-	ALLOW(fcntl, "the same", IS(1, F_SETFL)),
+	ALLOW(fcntl, "opening that member", IS(1, F_SETFL)),
 	ALLOW(flistxattr, "extended attributes"),
 	ALLOW(fgetxattr, "the same"),
 	END,
@@ -453,13 +454,13 @@ static const struct rule starting[] = {
 };
 
 const struct role roles[ROLE_COUNT] = {
-	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, sandbox_control, forking, starting, other_threads, vcpu, event_loop, io, worker, share_paths, share, failed_abort } },
+	[ROLE_STARTING] = { "starting", { every_thread, heap, http, main_thread, new_threads, sandbox, sandbox_control, forking, host_paths, starting, other_threads, vcpu, event_loop, io, worker, share_paths, share, failed_abort } },
 	[ROLE_CONTROL] = { "control", { every_thread, heap, http, main_thread, share_paths } },
 	[ROLE_FORK_CONTROL] = { "fork-control", { every_thread, heap, http, main_thread, share_paths, forking } },
-	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, share_paths, new_threads, other_threads, sandbox, sandbox_files, forking, run } },
+	[ROLE_RUN] = { "run", { every_thread, heap, http, main_thread, share_paths, new_threads, other_threads, sandbox, sandbox_files, forking, host_paths, run } },
 	[ROLE_SANDBOX] = { "sandbox", { every_thread, heap, new_threads, other_threads, sandbox, sandbox_files } },
 	[ROLE_SANDBOX_STREAMS] = { "sandbox-streams", { every_thread, heap, new_threads, other_threads, sandbox, no_files } },
-	[ROLE_SANDBOX_CONTROL] = { "sandbox-control", { every_thread, heap, http, main_thread, share_paths, sandbox_control, forking } },
+	[ROLE_SANDBOX_CONTROL] = { "sandbox-control", { every_thread, heap, http, main_thread, share_paths, sandbox_control, forking, host_paths } },
 	[ROLE_ENCODER] = { "encoder", { every_thread, other_threads, heap, no_files, dispensable, failed_abort } },
 	[ROLE_CONTAINER] = { "container", { every_thread, heap, new_threads, other_threads, sandbox, no_files, container } },
 	[ROLE_IMAGE] = { "image", { every_thread, heap, image, image_tarball, dispensable, failed_abort } },
