@@ -20,15 +20,21 @@ void block_note_failure(struct block *block, int result)
 		options->drive_failed(options->context, block->id, -result);
 }
 
-/* An ephemeral image is copied into a snapshot from the host's cache, so it only has to be whole. */
-static int block_sync(struct virtio_device *device)
+static int sync_image(struct block *block, bool write_back)
 {
-	struct block *block = block_of(device);
-	int result = block->read_only ? 0 : disk_sync(&block->disk, !block->ephemeral);
+	int result = disk_sync(&block->disk, write_back);
 
 	if (result < 0)
 		block_note_failure(block, result);
 	return result;
+}
+
+/* An ephemeral image is copied into a snapshot from the host's cache, so it only has to be whole. */
+static int block_sync(struct virtio_device *device)
+{
+	struct block *block = block_of(device);
+
+	return block->read_only ? 0 : sync_image(block, !block->ephemeral);
 }
 
 static void block_drain(struct virtio_device *device)
@@ -105,12 +111,7 @@ void block_watch_writes(struct virtio_device *device, uint64_t *chunks, uint32_t
 
 int block_check_writes(struct virtio_device *device)
 {
-	struct block *block = block_of(device);
-	int result = disk_sync(&block->disk, false);
-
-	if (result < 0)
-		block_note_failure(block, result);
-	return result;
+	return sync_image(block_of(device), false);
 }
 
 static void block_free(struct block *block)

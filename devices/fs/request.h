@@ -72,8 +72,10 @@ int fs_reply_attributes(struct fs_request *request, struct fuse_attr attributes)
 int fs_look_up(struct fs_server *server, struct fs_node *parent, int directory, const char *name,
 	       struct fuse_entry_out *entry);
 
-/* Adds an entry to a listing, if there is room. entry is used only by READDIRPLUS. */
+/* The room that one entry of a listing takes. */
 size_t fs_dirent_bytes(const struct fs_request *request, size_t name_length);
+
+/* Adds an entry, for which the caller has left that room. entry is used only by READDIRPLUS. */
 void fs_reply_dirent(struct fs_request *request, const struct fuse_entry_out *entry, const struct fuse_dirent *dirent,
 		     const char *name);
 

@@ -6,7 +6,6 @@
 #include "devices/fs/saved.h"
 
 #include <fcntl.h>
-#include <string.h>
 
 #define MAX_IDLE_FILES 4096
 #define MAX_SAVED_BYTES (12 * MIB) /* of all of a snapshot's records so far; a restore reads no more than 16 MiB */

@@ -1,7 +1,6 @@
 #include "devices/net/mmds.h"
 
 #include <netinet/tcp.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 

@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <linux/virtio_ids.h>
 #include <stdio.h>
-#include <string.h>
 
 static const char *const counter_names[] = { NET_COUNTERS(COUNTER_NAME) NULL };
 
