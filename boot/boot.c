@@ -11,7 +11,7 @@
 #include "base/fd.h"
 #include "boot/cmdline.h"
 #include "boot/kernel.h"
-#include "boot/layout.h"
+#include "boot/low_memory.h"
 #include "boot/mptable.h"
 
 #define MAP_MAX_ENTRIES 4
@@ -59,10 +59,9 @@ static uint8_t fill_memory_map(const struct memory *memory, struct boot_e820_ent
 {
 	uint8_t count = 0;
 
-	map[count++] = (struct boot_e820_entry){ 0, LAYOUT_BASE_MEMORY_END, E820_RAM };
-	map[count++] = (struct boot_e820_entry){ LAYOUT_MP_TABLE, LAYOUT_KERNEL_MIN - LAYOUT_MP_TABLE, E820_RESERVED };
-	map[count++] =
-		(struct boot_e820_entry){ LAYOUT_KERNEL_MIN, memory->regions[0].size - LAYOUT_KERNEL_MIN, E820_RAM };
+	map[count++] = (struct boot_e820_entry){ 0, LOW_BASE_MEMORY_END, E820_RAM };
+	map[count++] = (struct boot_e820_entry){ LOW_MP_TABLE, LOW_KERNEL_MIN - LOW_MP_TABLE, E820_RESERVED };
+	map[count++] = (struct boot_e820_entry){ LOW_KERNEL_MIN, memory->regions[0].size - LOW_KERNEL_MIN, E820_RAM };
 	if (memory->ram_region_count > 1)
 		map[count++] =
 			(struct boot_e820_entry){ memory->regions[1].start.value, memory->regions[1].size, E820_RAM };
@@ -123,9 +122,9 @@ static void write_pvh_info(struct memory *memory, struct range initrd)
 		.magic = PVH_MAGIC,
 		.version = 1,
 		.module_count = initrd.size ? 1 : 0,
-		.modules_address = initrd.size ? LAYOUT_PVH_INFO + offsetof(struct pvh_info, module) : 0,
-		.cmdline_address = LAYOUT_CMDLINE,
-		.map_address = LAYOUT_PVH_INFO + offsetof(struct pvh_info, map),
+		.modules_address = initrd.size ? LOW_PVH_INFO + offsetof(struct pvh_info, module) : 0,
+		.cmdline_address = LOW_CMDLINE,
+		.map_address = LOW_PVH_INFO + offsetof(struct pvh_info, map),
 		.map_count = fill_memory_map(memory, map),
 		.module.range = initrd,
 	};
@@ -134,7 +133,7 @@ static void write_pvh_info(struct memory *memory, struct range initrd)
 		info.map[i].range = (struct range){ map[i].addr, map[i].size };
 		info.map[i].type = map[i].type;
 	}
-	layout_write(memory, LAYOUT_PVH_INFO, &info, sizeof(info));
+	low_memory_write(memory, LOW_PVH_INFO, &info, sizeof(info));
 }
 
 static void write_zero_page(struct memory *memory, const struct kernel *kernel, struct range initrd)
@@ -142,27 +141,27 @@ static void write_zero_page(struct memory *memory, const struct kernel *kernel, 
 	struct boot_params params = { .hdr = kernel->setup };
 
 	params.hdr.type_of_loader = LOADER_UNREGISTERED;
-	params.hdr.cmd_line_ptr = LAYOUT_CMDLINE;
+	params.hdr.cmd_line_ptr = LOW_CMDLINE;
 	params.hdr.ramdisk_image = (uint32_t)initrd.start;
 	params.hdr.ramdisk_size = (uint32_t)initrd.size;
 	params.hdr.setup_data = 0;
 	params.e820_entries = fill_memory_map(memory, params.e820_table);
-	layout_write(memory, LAYOUT_ZERO_PAGE, &params, sizeof(params));
+	low_memory_write(memory, LOW_ZERO_PAGE, &params, sizeof(params));
 }
 
 static void write_table_entry(struct memory *memory, uint64_t table, uint64_t index, uint64_t target)
 {
 	uint64_t entry = target | PAGE_PRESENT_WRITABLE;
 
-	layout_write(memory, table + index * sizeof(entry), &entry, sizeof(entry));
+	low_memory_write(memory, table + index * sizeof(entry), &entry, sizeof(entry));
 }
 
 static void write_identity_map(struct memory *memory)
 {
-	uint64_t pointers = LAYOUT_PAGE_TABLES + PAGE_BYTES;
+	uint64_t pointers = LOW_PAGE_TABLES + PAGE_BYTES;
 	uint64_t directories = pointers + PAGE_BYTES;
 
-	write_table_entry(memory, LAYOUT_PAGE_TABLES, 0, pointers);
+	write_table_entry(memory, LOW_PAGE_TABLES, 0, pointers);
 	for (uint64_t i = 0; i < IDENTITY_GIB; i++)
 		write_table_entry(memory, pointers, i, directories + i * PAGE_BYTES);
 	for (uint64_t i = 0; i < IDENTITY_GIB * GIB / HUGE_PAGE_BYTES; i++)
@@ -181,23 +180,23 @@ static struct cpu_entry prepare_entry(struct memory *memory, const struct kernel
 	struct cpu_entry entry = {
 		.long_mode = !kernel->is_pvh,
 		.rip = kernel->entry,
-		.rsp = LAYOUT_STACK_TOP,
-		.gdt_base = LAYOUT_GDT,
+		.rsp = LOW_STACK_TOP,
+		.gdt_base = LOW_GDT,
 		.gdt_limit = sizeof(gdt) - 1,
 		.code_selector = CODE_SELECTOR,
 		.data_selector = DATA_SELECTOR,
 		.task_selector = TASK_SELECTOR,
 	};
 
-	layout_write(memory, LAYOUT_GDT, gdt, sizeof(gdt));
+	low_memory_write(memory, LOW_GDT, gdt, sizeof(gdt));
 	if (kernel->is_pvh) {
 		write_pvh_info(memory, initrd);
-		entry.rbx = LAYOUT_PVH_INFO;
+		entry.rbx = LOW_PVH_INFO;
 	} else {
 		write_zero_page(memory, kernel, initrd);
 		write_identity_map(memory);
-		entry.rsi = LAYOUT_ZERO_PAGE;
-		entry.cr3 = LAYOUT_PAGE_TABLES;
+		entry.rsi = LOW_ZERO_PAGE;
+		entry.cr3 = LOW_PAGE_TABLES;
 	}
 	return entry;
 }
@@ -223,7 +222,7 @@ int boot_load(struct memory *memory, const struct boot_request *request, struct 
 	if (status < 0)
 		return error_blame(error, error_prefix(error, status, "cannot load the initrd"),
 				   request->initrd_fd >= 0 ? "initrd_path" : "initrd_data");
-	layout_write(memory, LAYOUT_CMDLINE, request->command_line, line_length + 1);
+	low_memory_write(memory, LOW_CMDLINE, request->command_line, line_length + 1);
 	mptable_write(memory, request->vcpu_count);
 	*result = (struct boot_result){ .entry = prepare_entry(memory, &kernel, initrd), .is_linux = kernel.is_linux };
 	return 0;

@@ -5,7 +5,7 @@
 #include "base/fd.h"
 #include "boot/cmdline.h"
 #include "boot/elf.h"
-#include "boot/layout.h"
+#include "boot/low_memory.h"
 
 /* From Linux's Documentation/arch/x86/boot.rst. */
 #define SETUP_BOOT_FLAG 0xaa55
@@ -18,7 +18,7 @@
 /* Makes [start, start + size) the kernel's. */
 static int claim(struct memory *memory, uint64_t start, uint64_t size, struct kernel *kernel, struct vmm_error *error)
 {
-	if (start < LAYOUT_KERNEL_MIN || !range_fits(start, size, MEMORY_HOLE_START))
+	if (start < LOW_KERNEL_MIN || !range_fits(start, size, MEMORY_HOLE_START))
 		return error_set(error, ENOEXEC,
 				 "it asks for %" PRIu64 " bytes at %#" PRIx64 ", but must lie between 1 MiB and 3 GiB",
 				 size, start);

@@ -5,7 +5,7 @@
  */
 #include "boot/mptable.h"
 
-#include "boot/layout.h"
+#include "boot/low_memory.h"
 
 #define MP_REVISION 4
 #define LOCAL_APIC_ADDRESS 0xfee00000
@@ -123,10 +123,10 @@ static void append_entries(struct mp_table *table, uint8_t vcpu_count)
 
 void mptable_write(struct memory *memory, uint32_t vcpu_count)
 {
-	uint16_t base_memory_kib = LAYOUT_BASE_MEMORY_END / KIB;
+	uint16_t base_memory_kib = LOW_BASE_MEMORY_END / KIB;
 	struct mp_pointer pointer = {
 		.signature = "_MP_",
-		.table = LAYOUT_MP_TABLE,
+		.table = LOW_MP_TABLE,
 		.paragraphs = 1,
 		.revision = MP_REVISION,
 	};
@@ -142,7 +142,7 @@ void mptable_write(struct memory *memory, uint32_t vcpu_count)
 	append_entries(&table, (uint8_t)vcpu_count);
 	table.header.checksum = checksum(&table, table.header.length);
 	pointer.checksum = checksum(&pointer, sizeof(pointer));
-	layout_write(memory, LAYOUT_BASE_MEMORY_KIB, &base_memory_kib, sizeof(base_memory_kib));
-	layout_write(memory, LAYOUT_MP_POINTER, &pointer, sizeof(pointer));
-	layout_write(memory, LAYOUT_MP_TABLE, &table, table.header.length);
+	low_memory_write(memory, LOW_BASE_MEMORY_KIB, &base_memory_kib, sizeof(base_memory_kib));
+	low_memory_write(memory, LOW_MP_POINTER, &pointer, sizeof(pointer));
+	low_memory_write(memory, LOW_MP_TABLE, &table, table.header.length);
 }

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/crc32c.h"
-#include "boot/layout.h"
+#include "boot/low_memory.h"
 #include "memory/pages.h"
 
 #define LIST_MAGIC "vmm-zero"
@@ -27,7 +27,7 @@ static uint32_t list_shift(uint64_t size)
 {
 	uint32_t shift = 0;
 
-	while (LIST_OFFSET + list_bytes(size, shift) > LAYOUT_MP_TABLE)
+	while (LIST_OFFSET + list_bytes(size, shift) > LOW_MP_TABLE)
 		shift++;
 	return shift;
 }
