@@ -16,6 +16,7 @@
 
 #include "base/clock.h"
 #include "function/trap.h"
+#include "memory/pages.h"
 
 /* Restoring this many pages blindly is cheaper than the faults that would tell which of them a call writes. */
 #define HOT_PAGES 32
@@ -244,8 +245,7 @@ int guest_reset(struct function_guest *guest, struct vmm_error *error)
 
 	if (!result && space_restore(&guest->space) > HOT_PAGES) {
 		result = bare_forget_dirty(&guest->kvm, memory, error);
-		for (uint64_t i = 0; i < align_up(memory->ram_size / PAGE_BYTES, 64) / 64; i++)
-			atomic_store_explicit(&memory->dirty[i], 0, memory_order_relaxed);
+		pages_mark_clean(memory);
 	}
 	/* What we wrote ourselves is in no log. */
 	memset(space_host(&guest->space, AREA_INPUT), 0, guest->input_used);

@@ -159,7 +159,7 @@ int kvm_collect_dirty(const struct kvm *kvm, struct memory *memory, struct vmm_e
 	for (uint32_t i = 0; i < memory->ram_region_count; i++) {
 		const struct memory_region *region = &memory->regions[i];
 		_Atomic uint64_t *dirty = memory->dirty + (uint64_t)(region->host - memory->ram) / PAGE_BYTES / 64;
-		size_t words = align_up(region->size / PAGE_BYTES, 64) / 64;
+		size_t words = pages_bitmap_bytes(region->size) / sizeof(uint64_t);
 		AUTO_FREE uint64_t *written = calloc(words, sizeof(*written));
 		struct kvm_dirty_log log = { .slot = i, .dirty_bitmap = written };
 		int result = written ? kvm_ioctl(kvm->vm, KVM_GET_DIRTY_LOG, &log, error) : error_no_memory(error);

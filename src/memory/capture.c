@@ -120,10 +120,8 @@ static int store_pages(struct capture *capture, uint64_t *pages)
 	uint64_t total = capture->layout->page_count;
 	int result = 0;
 
-	for (uint64_t first, end = 0; !result && (first = pages_next(pages, end, total)) < total;) {
-		end = pages_next_absent(pages, first, total);
-		result = store(capture, capture->memory->ram + first * PAGE_BYTES, first, end);
-	}
+	for (struct page_run run = { 0 }; !result && pages_next_run(pages, total, UINT64_MAX, &run);)
+		result = store(capture, capture->memory->ram + run.first * PAGE_BYTES, run.first, run.end);
 	if (!result)
 		result = layout_assign(capture->layout, pages, LAYOUT_ZEROS);
 	memset(pages, 0, memory_bitmap_bytes(capture->memory));

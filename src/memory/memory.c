@@ -316,8 +316,7 @@ static int detach_from_file(struct memory *memory, uint8_t *host, uint64_t lengt
 		return -error_number();
 	keep_to_ourselves(host, length);
 	memory->detached_runs = memory->detached_runs + 1 - joined;
-	for (uint64_t page = first; page < end; page++)
-		bitmap_set(memory->detached, page);
+	pages_add_range(memory->detached, first, end);
 	return 0;
 }
 

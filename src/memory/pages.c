@@ -54,12 +54,19 @@ uint64_t pages_next_absent(const uint64_t *pages, uint64_t page, uint64_t end)
 	return next_bit(pages, page, end, UINT64_MAX);
 }
 
+bool pages_next_run(const uint64_t *pages, uint64_t total, uint64_t longest, struct page_run *run)
+{
+	run->first = pages_next(pages, run->end, total);
+	run->end = pages_next_absent(pages, run->first, run->first + min_u64(longest, total - run->first));
+	return run->end > run->first;
+}
+
 uint64_t pages_count_runs(const uint64_t *pages, uint64_t end)
 {
 	uint64_t count = 0;
 
-	for (uint64_t page = 0; (page = pages_next(pages, page, end)) < end; count++)
-		page = pages_next_absent(pages, page, end);
+	for (struct page_run run = { 0 }; pages_next_run(pages, end, UINT64_MAX, &run);)
+		count++;
 	return count;
 }
 

@@ -14,6 +14,14 @@ int pages_add_data(uint64_t *pages, int fd, uint64_t size);
 uint64_t pages_next(const uint64_t *pages, uint64_t page, uint64_t end);
 uint64_t pages_next_absent(const uint64_t *pages, uint64_t page, uint64_t end);
 
+struct page_run {
+	uint64_t first, end;
+};
+
+/* Moves on to the next pages in a row, at most longest of them, from a zeroed run to begin with. Returns false if there
+ * are none below total. */
+bool pages_next_run(const uint64_t *pages, uint64_t total, uint64_t longest, struct page_run *run);
+
 uint64_t pages_count_runs(const uint64_t *pages, uint64_t end);
 
 bool page_is_zero(const uint8_t *bytes);

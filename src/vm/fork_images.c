@@ -111,11 +111,10 @@ static int copy_again(int file, struct image_copy *copy)
 	uint64_t total = chunk_count(copy);
 	int result = 0;
 
-	for (uint64_t first, end = 0; !result && (first = pages_next(copy->pending, end, total)) < total;) {
-		struct file_range range = { copy->from.fd, first * DEVICE_CHUNK_BYTES, 0 };
+	for (struct page_run run = { 0 }; !result && pages_next_run(copy->pending, total, UINT64_MAX, &run);) {
+		struct file_range range = { copy->from.fd, run.first * DEVICE_CHUNK_BYTES, 0 };
 
-		end = pages_next_absent(copy->pending, first, total);
-		range.length = min_u64(end * DEVICE_CHUNK_BYTES, copy->from.length) - range.offset;
+		range.length = min_u64(run.end * DEVICE_CHUNK_BYTES, copy->from.length) - range.offset;
 		if (fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(copy->offset + range.offset),
 			      (off_t)range.length) < 0)
 			return -error_number();

@@ -1,6 +1,5 @@
 /* Laying diffs over a memory file. Every input is checked before the first byte is written. */
 #include <fcntl.h>
-#include <string.h>
 
 #include "base/sized.h"
 #include "memory/pages.h"
@@ -224,13 +223,12 @@ static int lay_diff(const struct merge *merge, const struct layer *layer, struct
 	pages_add(pages, layer->diff.zeroed, merge->size);
 	if (layer->diff.listed)
 		diff_leave_out_list(pages, merge->size);
-	for (uint64_t first = 0, count; !result && (first = pages_next(pages, first, end)) < end; first += count) {
-		count = 1;
-		while (count < RUN_PAGES && first + count < end && bitmap_test(pages, first + count))
-			count++;
-		result = read_pages(merge, layer, first, count, error);
+	for (struct page_run run = { 0 }; !result && pages_next_run(pages, end, RUN_PAGES, &run);) {
+		uint64_t count = run.end - run.first;
+
+		result = read_pages(merge, layer, run.first, count, error);
 		if (!result)
-			result = file_draft_check(&merge->output, lay_run(merge, layer, first, count), error);
+			result = file_draft_check(&merge->output, lay_run(merge, layer, run.first, count), error);
 	}
 	return result;
 }

@@ -13,27 +13,14 @@
 /* The kernel reads no more than a device's read-ahead window for one call, and this is its default. */
 #define ADVICE_PAGES 32
 
-struct run {
-	uint64_t first, end;
-};
-
-/* Moves on to the next pages in a row, from a zeroed run to begin with. Returns false if there are none. */
-static bool next_run(const struct memory *memory, const uint64_t *pages, uint64_t longest, struct run *run)
-{
-	uint64_t total = memory->ram_size / PAGE_BYTES;
-
-	run->first = pages_next(pages, run->end, total);
-	run->end = pages_next_absent(pages, run->first, run->first + min_u64(longest, total - run->first));
-	return run->end > run->first;
-}
-
 /* Linux drops the pages of a file that were used together at about the same time, so a few stand for all. */
 static bool is_cached(const struct memory *memory, const uint64_t *pages)
 {
-	struct run run = { 0 };
+	uint64_t total = memory->ram_size / PAGE_BYTES;
+	struct page_run run = { 0 };
 	uint8_t resident = 1;
 
-	for (uint32_t i = 0; (resident & 1) && next_run(memory, pages, ADVICE_PAGES, &run); i++)
+	for (uint32_t i = 0; (resident & 1) && pages_next_run(pages, total, ADVICE_PAGES, &run); i++)
 		if (i % 64 == 0 && mincore(memory->ram + run.first * PAGE_BYTES, PAGE_BYTES, &resident) < 0)
 			return false;
 	return resident & 1;
@@ -41,7 +28,9 @@ static bool is_cached(const struct memory *memory, const uint64_t *pages)
 
 static void advise(const struct memory *memory, const uint64_t *pages)
 {
-	for (struct run run = { 0 }; next_run(memory, pages, ADVICE_PAGES, &run);)
+	uint64_t total = memory->ram_size / PAGE_BYTES;
+
+	for (struct page_run run = { 0 }; pages_next_run(pages, total, ADVICE_PAGES, &run);)
 		posix_fadvise(memory->file, (off_t)(run.first * PAGE_BYTES),
 			      (off_t)((run.end - run.first) * PAGE_BYTES), POSIX_FADV_WILLNEED);
 }
@@ -76,7 +65,9 @@ int working_set_read(struct working_set *set, const struct memory *memory, struc
 /* It needs Linux 5.14. */
 static void populate(const struct memory *memory, const uint64_t *pages, int advice)
 {
-	for (struct run run = { 0 }; next_run(memory, pages, UINT64_MAX, &run);)
+	uint64_t total = memory->ram_size / PAGE_BYTES;
+
+	for (struct page_run run = { 0 }; pages_next_run(pages, total, UINT64_MAX, &run);)
 		if (madvise(memory->ram + run.first * PAGE_BYTES, (run.end - run.first) * PAGE_BYTES, advice) < 0)
 			return;
 }
@@ -92,12 +83,14 @@ static struct gpa address_of(uint64_t page)
 void working_set_map(const struct working_set *set, const struct memory *memory, const struct kvm *kvm,
 		     const struct kvm_vcpu *vcpu)
 {
+	uint64_t total = memory->ram_size / PAGE_BYTES;
+
 	populate(memory, set->written, MADV_POPULATE_WRITE);
 	if (!kvm_can_prefault(kvm)) {
 		populate(memory, set->used, MADV_POPULATE_READ);
 		return;
 	}
-	for (struct run run = { 0 }; next_run(memory, set->used, UINT64_MAX, &run);)
+	for (struct page_run run = { 0 }; pages_next_run(set->used, total, UINT64_MAX, &run);)
 		kvm_prefault(vcpu, address_of(run.first), (run.end - run.first) * PAGE_BYTES);
 }
 
