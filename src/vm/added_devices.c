@@ -1,7 +1,6 @@
 #include "vm/added_devices.h"
 
 #include "base/sized.h"
-#include "vm/machine.h"
 
 static int add(struct vmm *vm, const struct device_kind *kind, const void *config, const char *id, bool pic_only,
 	       struct vmm_error *error)
@@ -12,12 +11,12 @@ static int add(struct vmm *vm, const struct device_kind *kind, const void *confi
 	/* A new device moves others in the list, and a snapshot of release 1 has only that to tell their places by. */
 	for (uint32_t i = 0; i < vm->device_count; i++)
 		if (!vm->devices[i].place.address)
-			vm->devices[i].place = machine_usual_place(i, pic_only);
+			vm->devices[i].place = device_place_usual(i, pic_only);
 	result = vm_device_add(vm, kind, config, NULL, error);
 	if (result < 0)
 		return result;
 	device = vm_device_find(vm, kind, id);
-	device->place = machine_usual_place(vm->device_count - 1, pic_only);
+	device->place = device_place_usual(vm->device_count - 1, pic_only);
 	device->is_added = true;
 	return 0;
 }

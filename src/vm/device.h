@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "devices/virtio/device.h"
+#include "vm/device_place.h"
 
 struct vmm;
 struct vm_device;
@@ -29,12 +30,6 @@ struct saved_device {
 	void *config;            /* as it was saved; it may be changed */
 	struct file_range image; /* its private image, within the state file; fd is -1 if it has none */
 	bool is_forked;          /* then image is a copy of a writable one, or a file of the parent's own */
-};
-
-/* Where the guest finds a device. */
-struct device_place {
-	uint64_t address;
-	uint32_t line;
 };
 
 struct device_kind {

@@ -1,13 +1,11 @@
 #include "vm/machine.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <linux/serial_reg.h>
 #include <linux/virtio_mmio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "vm/file_use.h"
 
 #define SERIAL_PORT 0x3f8
@@ -16,67 +14,15 @@
 #define I8042_LINE 1
 #define CMOS_PORT 0x70
 
-#define FIRST_DEVICE_ADDRESS (BOOT_TIMER_ADDRESS + PAGE_BYTES)
-#define FIRST_DEVICE_LINE 5
-#define PIC_LINES 16
-#define IOAPIC_LINES 24
-#define IOAPIC_ADDRESS 0xfec00000U
-
-#define BOOT_TIMER_SIGNAL 123
-
 /* Enough for a VM's own descriptors, and for those and a thousand vsock connections. */
 #define USUAL_DESCRIPTORS 256
 #define VSOCK_DESCRIPTORS 2048
-
-/* Virtio drivers share a line without trouble: each looks at its own device's status. Snapshots of release 1 record no
- * places, and so rely on these. */
-struct device_place machine_usual_place(uint32_t index, bool pic_only)
-{
-	uint32_t line = pic_only ? index % (PIC_LINES - FIRST_DEVICE_LINE) : index;
-
-	return (struct device_place){ FIRST_DEVICE_ADDRESS + index * VIRTIO_MMIO_BYTES, FIRST_DEVICE_LINE + line };
-}
 
 struct device_place machine_device_place(const struct machine *machine, uint32_t index)
 {
 	const struct device_place *recorded = &machine->vm->devices[index].place;
 
-	return recorded->address ? *recorded : machine_usual_place(index, machine->pic_only);
-}
-
-const char *machine_check_place(struct device_place place)
-{
-	if (place.address < FIRST_DEVICE_ADDRESS || place.address >= IOAPIC_ADDRESS ||
-	    place.address % VIRTIO_MMIO_BYTES)
-		return "no device can be at its address";
-	if (place.line < FIRST_DEVICE_LINE || place.line >= IOAPIC_LINES)
-		return "no device can have its interrupt line";
-	return NULL;
-}
-
-struct thread_hook machine_hook(const struct machine *machine)
-{
-	return (struct thread_hook){ machine->vm->options->thread_start, machine->vm->options->context };
-}
-
-static uint64_t boot_timer_read(UNUSED void *device, UNUSED uint64_t offset, UNUSED uint32_t size)
-{
-	return 0;
-}
-
-/* The line is Firecracker's, which benchmarks look for. */
-static void boot_timer_write(void *device, UNUSED uint64_t offset, UNUSED uint32_t size, uint64_t value)
-{
-	struct machine *machine = device;
-	uint64_t wall, cpu;
-
-	if (value != BOOT_TIMER_SIGNAL || atomic_exchange(&machine->boot_timed, true))
-		return;
-	wall = (clock_now() - machine->started_ns) / NS_PER_US;
-	cpu = (clock_read(CLOCK_PROCESS_CPUTIME_ID) - machine->started_cpu_ns) / NS_PER_US;
-	log_info(&machine->vm->log,
-		 "Guest-boot-time = %6" PRIu64 " us %" PRIu64 " ms, %6" PRIu64 " CPU us %" PRIu64 " CPU ms", wall,
-		 wall / 1000, cpu, cpu / 1000);
+	return recorded->address ? *recorded : device_place_usual(index, machine->pic_only);
 }
 
 static int open_serial_file(const char *path, struct vmm_error *error)
@@ -214,7 +160,7 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 		return error_no_memory(error);
 	vm->machine = machine;
 	machine->vm = vm;
-	machine->hook = machine_hook(machine);
+	machine->hook = (struct thread_hook){ vm->options->thread_start, vm->options->context };
 	machine->kvm = KVM_CLOSED;
 	machine->serial_file = -1;
 	machine->userfault = USERFAULT_NONE;
@@ -225,12 +171,8 @@ int machine_create(struct vmm *vm, struct vmm_error *error)
 	machine->ports.absent_reads_zero = vm->options->absent_reads_zero;
 	machine->mmio.absent_reads_zero = vm->options->absent_reads_zero;
 	bus_add(&machine->ports, cmos_bus_range(&machine->cmos, CMOS_PORT));
-	if (vm->machine_config.boot_timer) {
-		machine->started_ns = clock_now();
-		machine->started_cpu_ns = clock_read(CLOCK_PROCESS_CPUTIME_ID);
-		bus_add(&machine->mmio,
-			(struct bus_range){ BOOT_TIMER_ADDRESS, 1, machine, boot_timer_read, boot_timer_write });
-	}
+	if (vm->machine_config.boot_timer)
+		bus_add(&machine->mmio, boot_timer_start(&machine->boot_timer, &vm->log));
 	grow_descriptor_table(vm);
 
 	machine->supported = malloc(sizeof(*machine->supported));

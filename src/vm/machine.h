@@ -13,10 +13,9 @@
 #include "devices/serial.h"
 #include "kvm/state.h"
 #include "memory/userfault.h"
+#include "vm/boot_timer.h"
 #include "vm/snapshot_memory.h"
 #include "vm/vm.h"
-
-#define BOOT_TIMER_ADDRESS MEMORY_HOLE_START
 
 /* What Linux leaves at BOOT_RESET_FLAG, and what we put there first. */
 #define RESET_FLAG_COLD 0
@@ -33,6 +32,7 @@ struct machine {
 	int serial_file; /* opened from serial_out_path */
 	struct i8042 i8042;
 	struct cmos cmos;
+	struct boot_timer boot_timer;
 	struct bus ports;
 	struct bus mmio;
 	struct kvm kvm;
@@ -47,10 +47,6 @@ struct machine {
 	/* What follows from the guest's command line. Snapshots keep it. */
 	bool pic_only;       /* it uses no IOAPIC, so devices have fewer lines */
 	uint16_t panic_flag; /* what it leaves at BOOT_RESET_FLAG after a panic */
-
-	uint64_t started_ns;
-	uint64_t started_cpu_ns;
-	atomic_bool boot_timed;
 
 	atomic_bool ending;
 	atomic_bool ended; /* exit is filled in */
@@ -77,16 +73,8 @@ void machine_resume(struct machine *machine);
 /* Does nothing if the VM has no machine. */
 void machine_destroy(struct vmm *vm);
 
-struct thread_hook machine_hook(const struct machine *machine);
-
 /* Where the index-th device is. */
 struct device_place machine_device_place(const struct machine *machine, uint32_t index);
-
-/* Where a boot puts it. */
-struct device_place machine_usual_place(uint32_t index, bool pic_only);
-
-/* Returns NULL, or why no device can be there. */
-const char *machine_check_place(struct device_place place);
 
 /* The ways in which a guest ends (exit.c). Only the first counts. */
 void machine_on_reset(struct i8042 *i8042);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/crc32c.h"
-#include "vm/device.h"
+#include "vm/device_place.h"
 
 #define MAGIC "vmmstate"
 #define MAX_RECORDS_BYTES (16 * MIB)

@@ -115,7 +115,7 @@ static int load_place(const struct restore *restore, uint32_t index, struct vmm_
 
 	if (result < 0)
 		return result;
-	problem = machine_check_place(*place);
+	problem = device_place_check(*place);
 	for (uint32_t i = 0; i < index; i++)
 		if (devices[i].place.address == place->address)
 			problem = "another device has its address";
@@ -262,7 +262,7 @@ static int map_file(struct machine *machine, int fd, const char *path, struct sn
 static int connect_handler(struct machine *machine, const char *path, struct snapshot_mark *mark,
 			   struct vmm_error *error)
 {
-	int result = userfault_open(&machine->userfault, &machine->memory, path, machine_hook(machine), error);
+	int result = userfault_open(&machine->userfault, &machine->memory, path, machine->hook, error);
 
 	if (result < 0)
 		return result;

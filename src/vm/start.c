@@ -92,7 +92,7 @@ static int compose_command_line(struct machine *machine, struct cmdline *line, s
 	if (!result)
 		result = add_root_arguments(vmm_get_config(vm), line, error);
 	for (uint32_t i = 0; i < (vm->boot->spare_places ? VMM_MAX_DEVICES : vm->device_count) && !result; i++) {
-		struct device_place place = machine_usual_place(i, machine->pic_only);
+		struct device_place place = device_place_usual(i, machine->pic_only);
 
 		result = cmdline_add(line, error, "virtio_mmio.device=4K@%#" PRIx64 ":%u", place.address, place.line);
 	}
