@@ -63,18 +63,7 @@ int fork_copy_image(struct file_range from, int to, uint64_t to_offset);
 /* Lists every device's image, and lends their descriptors to the parcel. */
 void fork_images_list(const struct fork_images *images, struct fork_contents *contents, struct parcel *parcel);
 
-/* ---- snapshot_create.c and snapshot_load.c ---- */
+/* ---- snapshot_create.c ---- */
 
 /* Saves all but the memory and the images of a paused machine. */
 int snapshot_save_records(struct machine *machine, struct state_writer *writer, struct vmm_error *error);
-
-/* What a restore takes from a fork, in place of a snapshot's two files. */
-struct fork_source {
-	struct state_reader records;
-	struct layout layout; /* but for its page_count, and not yet checked */
-	struct file_range images[VMM_MAX_DEVICES];
-};
-
-/* As vmm_snapshot_load. fork may be NULL. */
-int snapshot_restore(struct vmm *vm, const struct vmm_load_request *request, const struct fork_source *fork,
-		     struct vmm_error *error);

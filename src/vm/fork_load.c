@@ -3,6 +3,7 @@
 #include <vmm_fork.h>
 
 #include "vm/fork.h"
+#include "vm/snapshot_load.h"
 
 static bool take_images(struct fork_source *source, const struct fork_contents *contents, const struct parcel *parcel)
 {

@@ -12,8 +12,6 @@ struct snapshot_id {
 	uint8_t bytes[16];
 };
 
-#define SNAPSHOT_ID_TEXT_BYTES (2 * sizeof(struct snapshot_id) + 1)
-
 struct snapshot_mark {
 	char magic[8];
 	struct snapshot_id id;
