@@ -1,7 +1,8 @@
 /* What can be done to a VM that has started. */
+#include "devices/net/net.h"
 #include "io/throttle.h"
-#include "vm/attach_net.h"
 #include "vm/machine.h"
+#include "vm/metadata.h"
 
 int vmm_pause(struct vmm *vm, struct vmm_error *error)
 {
@@ -96,7 +97,7 @@ void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct
 {
 	static const char *const transport_names[] = { VIRTIO_COUNTERS(COUNTER_NAME) NULL };
 	const struct visitor visitor = { visit, context };
-	const struct counters *mmds;
+	const struct mmds *mmds;
 
 	if (vm->state == VMM_NOT_STARTED)
 		return;
@@ -110,7 +111,7 @@ void vmm_read_counters(struct vmm *vm, void (*visit)(void *context, const struct
 		show(visitor, (struct counters){ device->counters.group, transport_names, &device->transport_counters },
 		     vm->devices[i].id);
 	}
-	mmds = vm_mmds_counters(vm);
+	mmds = vm_mmds_find(vm);
 	if (mmds)
-		show(visitor, *mmds, NULL);
+		show(visitor, *mmds_counters(mmds), NULL);
 }
