@@ -5,7 +5,6 @@
 #include <libgen.h>
 #include <linux/fs.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>

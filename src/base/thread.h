@@ -33,7 +33,7 @@ struct thread {
 };
 
 /* Starts the thread without waiting for it. It calls the hook and then, unless that fails, run. Only
- * VMM_THREAD_VCPU receives VMM_SIGNAL. */
+ * VMM_THREAD_VCPU and VMM_THREAD_SANDBOX receive VMM_SIGNAL. */
 int thread_spawn(struct thread *thread, struct thread_hook hook, struct vmm_error *error);
 
 /* The same in two steps, so that the hook's time can pass beside other work. Until thread_release the thread touches

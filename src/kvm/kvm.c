@@ -57,9 +57,8 @@ static int explain_no_kvm(int cause, struct vmm_error *error)
 	else if (kvm_has_hardware())
 		cure = "; load the module (sudo modprobe kvm_intel, or kvm_amd), or pass the device to this container";
 	else
-		cure = "; this processor shows neither VT-x nor AMD-V: turn that on in the firmware or, in a VM, turn "
-		       "on "
-		       "nested virtualization";
+		cure = "; this processor shows neither VT-x nor AMD-V: turn that on in the firmware or, in a VM, "
+		       "turn on nested virtualization";
 	return error_set(error, cause, "cannot open " KVM_PATH ": %s%s", error_text(cause), cure);
 }
 

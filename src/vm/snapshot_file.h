@@ -27,7 +27,7 @@ struct snapshot_file {
 	void *buffer;
 };
 
-/* Where the images begin, after records of this length. Each begins at such a multiple, so that it can be reflinked. */
+/* Each image begins at a multiple of this, so that it can be reflinked. */
 #define SNAPSHOT_IMAGE_ALIGNMENT (64 * KIB)
 
 /* Writes the records and, one after another, the images. */

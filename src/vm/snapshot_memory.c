@@ -18,7 +18,7 @@ bool snapshot_id_is_none(struct snapshot_id id)
 	return snapshot_id_equal(id, (struct snapshot_id){ 0 });
 }
 
-bool snapshot_mark_is_finished(const struct snapshot_mark *mark)
+static bool is_finished(const struct snapshot_mark *mark)
 {
 	return !memcmp(mark->magic, MARK_MAGIC, sizeof(mark->magic));
 }
@@ -40,7 +40,7 @@ int snapshot_mark_read(int fd, struct snapshot_mark *mark, struct vmm_error *err
 
 	if (result < 0 && result != -ENODATA)
 		return error_set(error, -result, "cannot read the memory file: %s", error_text(-result));
-	if (result < 0 || !(snapshot_mark_is_finished(mark) || snapshot_mark_is_unfinished(mark)))
+	if (result < 0 || !(is_finished(mark) || snapshot_mark_is_unfinished(mark)))
 		*mark = (struct snapshot_mark){ 0 };
 	return 0;
 }
@@ -52,7 +52,7 @@ int snapshot_mark_check(const struct snapshot_mark *mark, struct snapshot_id id,
 			error, EBADMSG,
 			"the memory file is unfinished: it was being written in place when its writer stopped; "
 			"repeat that snapshot or merge");
-	if (!snapshot_mark_is_finished(mark))
+	if (!is_finished(mark))
 		return error_set(error, EBADMSG, "this is not the memory of a vmm snapshot: it lacks the mark");
 	if (!snapshot_id_equal(mark->id, id))
 		return error_set(
@@ -200,7 +200,7 @@ static int find_base(struct dump *dump, struct vmm_error *error)
 			"a diff cannot be merged into \"%s\", which is not this VM's latest snapshot; name that "
 			"one, or a new file",
 			draft->target);
-	dump->since = snapshot_mark_is_finished(&dump->base) ? dump->base.since : (struct snapshot_id){ 0 };
+	dump->since = is_finished(&dump->base) ? dump->base.since : (struct snapshot_id){ 0 };
 	if (snapshot_id_is_none(dump->since))
 		return 0;
 	result = diff_read(&dump->base_diff, draft->old_fd, draft->target, false, error);

@@ -31,7 +31,6 @@ int snapshot_mark_check(const struct snapshot_mark *mark, struct snapshot_id id,
 
 /* A file that is being written in place has an unfinished mark, which no state file matches. Its id is what the file is
  * to become, and since is the whole snapshot that it was, if writing the same pages again would complete it. */
-bool snapshot_mark_is_finished(const struct snapshot_mark *mark);
 bool snapshot_mark_is_unfinished(const struct snapshot_mark *mark);
 
 /* Whether the file was on its way from the one snapshot to the other. */

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/log.h"
-#include "base/thread.h"
 #include "vm/device.h"
 
 struct machine;
