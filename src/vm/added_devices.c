@@ -35,13 +35,17 @@ static int add_drive(struct vmm *vm, const struct vmm_drive *given, bool pic_onl
 
 static int add_share(struct vmm *vm, const struct vmm_share *given, bool pic_only, struct vmm_error *error)
 {
+	const struct vm_device *present;
 	struct vmm_share share;
 	int result = sized_copy(&share, sizeof(share), given, "vmm_share", error);
 
-	/* One that the snapshot has was taken as an override. */
-	if (result < 0 || vm_device_find(vm, &share_kind, share.id))
+	if (result < 0)
 		return result;
-	return add(vm, &share_kind, &share, share.id, pic_only, error);
+	present = vm_device_find(vm, &share_kind, share.id);
+	if (present && present->is_added)
+		return error_set(error, EINVAL, "an added share needs an id of its own");
+	/* One that the snapshot has was taken as an override. */
+	return present ? 0 : add(vm, &share_kind, &share, share.id, pic_only, error);
 }
 
 static int add_pmem(struct vmm *vm, const struct vmm_pmem *given, bool pic_only, struct vmm_error *error)

@@ -149,10 +149,8 @@ static int start_io_thread(void *context, enum vmm_thread role)
 int machine_create(struct vmm *vm, struct vmm_error *error)
 {
 	struct machine *machine;
-	int result = vm_require_whole(vm, error);
+	int result = vm_check_files(vm, error);
 
-	if (!result)
-		result = vm_check_files(vm, error);
 	if (result < 0)
 		return result;
 	machine = calloc(1, sizeof(*machine));

@@ -182,7 +182,7 @@ static int check_request(const struct vmm *vm, const struct vmm_load_request *re
 		return error_field(error, "working_set_path", EINVAL, "only the File backend can prefetch");
 	if (request->prefault && !request->working_set_path)
 		return error_field(error, "prefault", EINVAL, "it needs a working_set_path");
-	return 0;
+	return vm_require_whole(vm, error);
 }
 
 int snapshot_restore(struct vmm *vm, const struct vmm_load_request *request, const struct fork_source *fork,

@@ -173,7 +173,9 @@ int vmm_start(struct vmm *vm, struct vmm_error *error)
 		return error_set(error, EBUSY, "the VM has been started already");
 	if (!vm->boot)
 		return error_set(error, EINVAL, "the VM has no kernel; set its boot source first");
-	result = machine_create(vm, error);
+	result = vm_require_whole(vm, error);
+	if (!result)
+		result = machine_create(vm, error);
 	if (!result)
 		result = boot(vm->machine, error);
 	if (result < 0) {
