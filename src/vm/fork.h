@@ -7,6 +7,7 @@
 #include "base/parcel.h"
 #include "memory/layout.h"
 #include "vm/machine.h"
+#include "vm/snapshot_load.h"
 
 #define FORK_KIND "a fork of a plain VM"
 #define FORK_NO_FILE UINT64_MAX
@@ -62,6 +63,12 @@ int fork_copy_image(struct file_range from, int to, uint64_t to_offset);
 
 /* Lists every device's image, and lends their descriptors to the parcel. */
 void fork_images_list(const struct fork_images *images, struct fork_contents *contents, struct parcel *parcel);
+
+/* ---- fork_load.c ---- */
+
+/* Finds the parts of an open parcel. source points into contents and the parcel. */
+int fork_read(struct fork_source *source, struct fork_contents *contents, const struct parcel *parcel,
+	      struct vmm_error *error);
 
 /* ---- snapshot_create.c ---- */
 

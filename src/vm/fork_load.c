@@ -3,7 +3,6 @@
 #include <vmm_fork.h>
 
 #include "vm/fork.h"
-#include "vm/snapshot_load.h"
 
 static bool take_images(struct fork_source *source, const struct fork_contents *contents, const struct parcel *parcel)
 {
@@ -20,8 +19,8 @@ static bool take_images(struct fork_source *source, const struct fork_contents *
 	return true;
 }
 
-static int take_source(struct fork_source *source, struct fork_contents *contents, const struct parcel *parcel,
-		       struct vmm_error *error)
+int fork_read(struct fork_source *source, struct fork_contents *contents, const struct parcel *parcel,
+	      struct vmm_error *error)
 {
 	struct state_reader records = { parcel->bytes, parcel->length };
 	int result = state_load(records, "fork", &fork_table, contents, error);
@@ -46,6 +45,6 @@ int vmm_fork_load(struct vmm *vm, int fork, const struct vmm_load_request *reque
 	int result = contents ? parcel_open(&parcel, fork, FORK_KIND, error) : error_no_memory(error);
 
 	if (!result)
-		result = take_source(&source, contents, &parcel, error);
+		result = fork_read(&source, contents, &parcel, error);
 	return result < 0 ? result : snapshot_restore(vm, request, &source, error);
 }
