@@ -10,17 +10,15 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "jail/kernel_file.h"
 
 #define FOLDER_FLAGS (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
 #define TEXT_BYTES 4096
 
-/* Gives the empty text for a file that cannot be read. */
+/* Gives the first line, or the empty text for a file that cannot be read. */
 static const char *read_text(int folder, const char *name, char text[static TEXT_BYTES])
 {
-	AUTO_CLOSE int file = openat(folder, name, O_RDONLY | O_CLOEXEC);
-	ssize_t length = file < 0 ? 0 : read(file, text, TEXT_BYTES - 1);
-
-	text[length < 0 ? 0 : length] = '\0';
+	kernel_file_read(folder, name, text, TEXT_BYTES);
 	text[strcspn(text, "\n")] = '\0';
 	return text;
 }

@@ -13,10 +13,10 @@
 #include <linux/magic.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "container/limits.h"
 #include "container/systemd.h"
 #include "jail/cgroup.h"
+#include "jail/kernel_file.h"
 
 #define TOP "/sys/fs/cgroup"
 #define REMOVE_WAIT_NS (20 * NS_PER_S)
@@ -60,16 +60,14 @@ bool cgroups_parent_lacks(enum cgroup_limit limit, const char *given, bool by_sy
 	};
 	/* clang-format on */
 	typeof(**places) *place = &places[limit][host_version() - 1];
-	char parent[PATH_MAX / 2] = "", path[PATH_MAX], text[sizeof(place->none)] = "";
-	AUTO_CLOSE int fd = -1;
+	char parent[PATH_MAX / 2] = "", path[PATH_MAX], text[sizeof(place->none)];
 
 	if (given && by_systemd)
 		systemd_slice_path(given, parent, sizeof(parent));
 	else if (given && strchr(given, '/'))
 		snprintf(parent, sizeof(parent), "%.*s", (int)(strrchr(given, '/') - given), given);
 	snprintf(path, sizeof(path), TOP "/%s/%s/%s", place->hierarchy, parent, place->file);
-	fd = *parent ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-	return fd >= 0 && read(fd, text, strlen(place->none)) > 0 && !strcmp(text, place->none);
+	return *parent && !strcmp(kernel_file_read(AT_FDCWD, path, text, strlen(place->none) + 1), place->none);
 }
 
 static int make(struct cgroup *cgroup, const char *path, const char *const *lines, struct vmm_error *error)

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 #include <linux/netfilter.h>
 #include <linux/netfilter/nf_tables.h>
@@ -16,6 +15,7 @@
 #include "base/fd.h"
 #include "base/netlink.h"
 #include "container/network.h"
+#include "jail/kernel_file.h"
 
 #define NAME "vmm"          /* of our table, and of its chain */
 #define NAT_PRIORITY (-100) /* the usual one for changing a destination */
@@ -193,10 +193,9 @@ static void remove_table(void)
 /* The range of ports shows whether there is anything to undo. Asking nftables would load its modules. */
 void network_close_resolver(void)
 {
-	AUTO_CLOSE int fd = open(PORT_RANGE, O_RDONLY | O_CLOEXEC);
-	char range[16] = "";
+	char range[16];
 
-	if (fd < 0 || read(fd, range, sizeof(range) - 1) < 0 || strtoul(range, NULL, 10) != RESOLVER_FIRST_PORT)
+	if (strtoul(kernel_file_read(AT_FDCWD, PORT_RANGE, range, sizeof(range)), NULL, 10) != RESOLVER_FIRST_PORT)
 		return;
 	remove_table();
 	set_ports(USUAL_FIRST_PORT, USUAL_LAST_PORT);

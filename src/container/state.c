@@ -11,6 +11,7 @@
 
 #include "base/fd.h"
 #include "base/place.h"
+#include "jail/kernel_file.h"
 
 #define START_TIME_FIELD 22 /* in /proc/PID/stat */
 
@@ -80,13 +81,11 @@ int oci_state_create(struct oci_state *state, const char *root, const char *id, 
 /* Returns 0 if there is no such process. */
 static uint64_t read_start_time(pid_t pid)
 {
-	char text[KIB] = "", *field;
-	AUTO_CLOSE int fd = -1;
+	char path[32], text[KIB], *field;
 
-	snprintf(text, sizeof(text), "/proc/%d/stat", pid);
-	fd = open(text, O_RDONLY | O_CLOEXEC);
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
 	/* The second field is a name, which may hold anything. */
-	field = read(fd, text, sizeof(text) - 1) > 0 ? strrchr(text, ')') : NULL;
+	field = strrchr(kernel_file_read(AT_FDCWD, path, text, sizeof(text)), ')');
 	for (int i = 2; field && i < START_TIME_FIELD; i++)
 		field = strchr(field + 1, ' ');
 	return field ? strtoull(field, NULL, 10) : 0;

@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "container/child.h"
+#include "jail/kernel_file.h"
 
 #define WAIT_MS 60000
 #define LOOK_AGAIN_US 1000
@@ -57,21 +57,13 @@ void systemd_slice_path(const char *scope, char *path, size_t size)
 		snprintf(path + length, size - length, "%s", names.slice);
 }
 
-static const char *read_text(const char *path, char *text, size_t size)
-{
-	AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-	ssize_t length = read(fd, text, size - 1);
-
-	text[length < 0 ? 0 : length] = '\0';
-	return text;
-}
-
 /* A rootless engine is root only in a user namespace. */
 static bool is_root_of_host(void)
 {
 	char map[128];
 
-	return !geteuid() && strstr(read_text("/proc/self/uid_map", map, sizeof(map)), " 4294967295\n");
+	return !geteuid() &&
+	       strstr(kernel_file_read(AT_FDCWD, "/proc/self/uid_map", map, sizeof(map)), " 4294967295\n");
 }
 
 static int request(const struct names *names, struct vmm_error *error)
@@ -102,7 +94,7 @@ static bool find_own_cgroup(const char *unit, char *path, size_t size)
 {
 	char text[16 * KIB], *rest;
 
-	read_text("/proc/self/cgroup", text, sizeof(text));
+	kernel_file_read(AT_FDCWD, "/proc/self/cgroup", text, sizeof(text));
 	for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
 		const char *start = strstr(line, ":/");
 
