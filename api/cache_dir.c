@@ -7,20 +7,28 @@
 
 #include "base/file.h"
 
-const char *cache_dir_of_user(char path[PATH_MAX])
+int cache_path_of_user(const char *name, char *path, size_t size, struct vmm_error *error)
 {
 	const char *top = getenv("XDG_CACHE_HOME"), *below = "";
-	const char *named = getenv("VMM_CACHE_DIR");
 
-	if (named && *named)
-		return named;
 	if (!top || *top != '/') {
 		top = getenv("HOME");
 		below = "/.cache";
 	}
-	if (!top || *top != '/' || snprintf(path, PATH_MAX, "%s%s/vmm/bases", top, below) >= PATH_MAX)
-		return NULL;
-	return path;
+	if (!top || *top != '/')
+		return error_set(error, ENOENT, "there is no place for %s; set HOME or XDG_CACHE_HOME", name);
+	if ((size_t)snprintf(path, size, "%s%s/vmm/%s", top, below, name) >= size)
+		return error_set(error, ENAMETOOLONG, "the path of the cache is too long");
+	return 0;
+}
+
+const char *cache_dir_of_user(char path[PATH_MAX])
+{
+	const char *named = getenv("VMM_CACHE_DIR");
+
+	if (named && *named)
+		return named;
+	return cache_path_of_user("bases", path, PATH_MAX, NULL) < 0 ? NULL : path;
 }
 
 const char *scratch_dir_of_user(void)

@@ -1,10 +1,13 @@
-/* Where the front ends keep their bases and scratch disks. The library reads no environment. */
+/* Where the front ends keep their bases, images and scratch disks. The library reads no environment. */
 #pragma once
 
 #include <limits.h>
 #include <vmm.h>
 
-/* Returns $VMM_CACHE_DIR, $XDG_CACHE_HOME/vmm/bases or ~/.cache/vmm/bases, perhaps in path; or NULL. */
+/* Gives $XDG_CACHE_HOME/vmm/NAME or ~/.cache/vmm/NAME. */
+int cache_path_of_user(const char *name, char *path, size_t size, struct vmm_error *error);
+
+/* Returns $VMM_CACHE_DIR or else that place for "bases", perhaps in path; or NULL. */
 const char *cache_dir_of_user(char path[PATH_MAX]);
 
 /* Returns $TMPDIR, or NULL if that is unset or empty. */

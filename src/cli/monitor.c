@@ -5,7 +5,6 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -110,7 +109,6 @@ static void on_broken_pipe(int signal, siginfo_t *info, UNUSED void *context)
 
 static void prepare_process(void)
 {
-	struct rlimit files;
 	uint32_t seed;
 
 	process_catch_signals(remove_traces);
@@ -120,11 +118,7 @@ static void prepare_process(void)
 			  NULL);
 	/* After the jailer's fexecve, older kernels name the process by a descriptor's number. */
 	prctl(PR_SET_NAME, program_invocation_short_name);
-	/* Each vsock connection takes a descriptor. */
-	if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < files.rlim_max) {
-		files.rlim_cur = files.rlim_max;
-		setrlimit(RLIMIT_NOFILE, &files);
-	}
+	process_raise_descriptor_limit();
 	/* Left alone, jansson opens /dev/urandom. */
 	if (getrandom(&seed, sizeof(seed), GRND_NONBLOCK) == sizeof(seed))
 		json_object_seed(seed);

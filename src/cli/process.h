@@ -15,6 +15,9 @@ enum process_status {
  * for every subcommand. */
 void process_open_standard_streams(void);
 
+/* Raises it to the hard limit. Each vsock connection takes a descriptor, and a share keeps files open for its guest. */
+void process_raise_descriptor_limit(void);
+
 /*
  * Call it on the main thread, before there is another. It ignores SIGPIPE and catches the signals that end a process.
  * Those for which Firecracker has an exit status give that status and a message; the others still end the process by

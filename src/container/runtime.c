@@ -1,10 +1,10 @@
 #include "container/runtime.h"
 
 #include <stdio.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "cli/options.h"
+#include "cli/process.h"
 #include "container/commands.h"
 #include "container/log.h"
 
@@ -146,17 +146,6 @@ static void choose_root(struct call *call, char *path, size_t size)
 	call->root = call->root ?: path;
 }
 
-/* A share keeps files open for the guest, and a pod may have many. */
-static void prepare_process(void)
-{
-	struct rlimit files;
-
-	getrlimit(RLIMIT_NOFILE, &files);
-	files.rlim_cur = files.rlim_max;
-	setrlimit(RLIMIT_NOFILE, &files);
-	signal(SIGCHLD, SIG_DFL);
-}
-
 static int dispatch(struct call *call, char **argv)
 {
 	static const struct syntax syntax = {
@@ -180,7 +169,8 @@ static int dispatch(struct call *call, char **argv)
 		return 0;
 	}
 	choose_root(call, root, sizeof(root));
-	prepare_process();
+	process_raise_descriptor_limit();
+	signal(SIGCHLD, SIG_DFL);
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		if (!strcmp(commands[i].name, *arguments.rest))
 			return run_command(&commands[i], call, arguments.rest);

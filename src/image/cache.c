@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "api/cache_dir.h"
 #include "base/file.h"
 
 #define HASH_LENGTH (SHA256_HEX_SIZE - 1)
@@ -16,18 +17,7 @@
 
 int cache_locate(struct cache *cache, struct vmm_error *error)
 {
-	const char *base = getenv("XDG_CACHE_HOME"), *below = "";
-
-	if (!base || *base != '/') {
-		base = getenv("HOME");
-		below = "/.cache";
-	}
-	if (!base || *base != '/')
-		return error_set(error, ENOENT, "there is no place for images; set HOME or XDG_CACHE_HOME");
-	if ((size_t)snprintf(cache->folder, sizeof(cache->folder), "%s%s/vmm/images", base, below) >=
-	    sizeof(cache->folder))
-		return error_set(error, ENAMETOOLONG, "the path of the cache is too long");
-	return 0;
+	return cache_path_of_user("images", cache->folder, sizeof(cache->folder), error);
 }
 
 void cache_image_path(const struct cache *cache, const char *id, char path[PATH_MAX])
