@@ -1,10 +1,6 @@
 #include "container/guest.h"
 
-#include <fcntl.h>
-#include <linux/if_tun.h>
 #include <sched.h>
-#include <string.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -35,30 +31,6 @@ static const char *choose_cache_dir(const struct settings *settings, char path[P
 	return access("/var/cache", W_OK) ? cache_dir_of_user(path) : "/var/cache/vmm/bases";
 }
 
-/* Asked for a name that is missing, the kernel would run modprobe twice. */
-static bool has_tap(void)
-{
-	struct if_nameindex *links = if_nameindex();
-	bool found = false;
-
-	for (const struct if_nameindex *link = links; link && link->if_name; link++)
-		found |= !strcmp(link->if_name, NETWORK_TAP);
-	if (links)
-		if_freenameindex(links);
-	return found;
-}
-
-/* Removing a tap would hold up our exit for an RCU grace period. A network namespace of our own takes it along later.
- */
-static void make_lasting_tap(void)
-{
-	AUTO_CLOSE int fd = open("/dev/net/tun", O_RDWR | O_CLOEXEC);
-	struct ifreq request = { .ifr_name = NETWORK_TAP, .ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR };
-
-	if (!ioctl(fd, TUNSETIFF, &request))
-		ioctl(fd, TUNSETPERSIST, 1UL);
-}
-
 static int create_sandbox(const struct oci_state *state, const char *share, const struct settings *settings,
 			  struct vmm_sandbox **sandbox, struct vmm_error *error)
 {
@@ -85,8 +57,8 @@ static int create_sandbox(const struct oci_state *state, const char *share, cons
 	int result;
 
 	if (!state->network_path)
-		make_lasting_tap();
-	else if (has_tap())
+		network_make_lasting_tap();
+	else if (network_has_tap())
 		return error_set(error, EBUSY,
 				 "a VM cannot share the network of another container; put both in one pod");
 	result = vmm_sandbox_create(&options, sandbox, error);

@@ -35,6 +35,13 @@ struct network_copy {
 	int index;
 };
 
+/* network_tap.c */
+bool network_has_tap(void);
+
+/* For a namespace that ends with the VMM, and takes the tap along later. One that the library makes goes when it is
+ * closed, which holds up the VMM's exit for an RCU grace period. */
+void network_make_lasting_tap(void);
+
 /* network_read.c */
 int network_read(struct network_copy *copy, struct vmm_error *error);
 
@@ -42,7 +49,8 @@ int network_read(struct network_copy *copy, struct vmm_error *error);
 int network_open_resolver(struct vmm_error *error);
 void network_close_resolver(void);
 
-/* Joins the interface to the tap, and adds to the copy what the guest needs to reach the host's stack. */
+/* network_redirect.c: joins the interface to the tap, and adds to the copy what the guest needs to reach the host's
+ * stack. */
 int network_redirect(struct network_copy *copy, struct vmm_error *error);
 
 /* Removes what an ended VM has left on the interface, unless another has come since. */

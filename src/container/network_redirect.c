@@ -256,7 +256,7 @@ int network_redirect(struct network_copy *copy, struct vmm_error *error)
 void network_restore(void)
 {
 	AUTO_CLOSE int socket = netlink_open();
-	struct if_nameindex *links = if_nametoindex(NETWORK_TAP) ? NULL : if_nameindex();
+	struct if_nameindex *links = network_has_tap() ? NULL : if_nameindex();
 
 	for (const struct if_nameindex *link = links; link && link->if_index; link++)
 		remove_filter(socket, (int)link->if_index);
