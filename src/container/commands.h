@@ -7,7 +7,7 @@
 
 /* The command line. */
 struct call {
-	const char *root, *log, *log_format, *config, *rootless;
+	const char *root, *log, *log_format, *config;
 	bool systemd_cgroup;
 
 	const char *id;

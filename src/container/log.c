@@ -19,8 +19,6 @@ int runtime_log_open(const char *path, const char *format, struct vmm_error *err
 	as_json = format && !strcmp(format, "json");
 	if (format && !as_json && strcmp(format, "text") != 0)
 		return error_set(error, EINVAL, "--log-format: \"%s\" is neither text nor json", format);
-	/* jansson would read /dev/urandom at its first object, which a confined process cannot. */
-	json_object_seed((size_t)clock_now());
 	if (!path || !*path)
 		return 0;
 	log_fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_CLOEXEC, 0644);

@@ -15,9 +15,10 @@
 #define GRACE_MS 10000 /* for a process whose output nobody reads any more */
 #define KILLED (VMM_STATUS_SIGNALLED + SIGKILL)
 
-enum { JOB, SIGNALS, LISTENER, OTHER, POLL_COUNT };
+enum { JOB, SIGNALS, LISTENER, OTHER, RUNTIME, POLL_COUNT };
 
-/* SIGCONT would start a container that has only been created. The last few are the library's and process.c's. */
+/* SIGCONT would start a container that has only been created. The last few real-time signals are the library's and
+ * cli/process.c's. */
 void proxy_signals(sigset_t *set)
 {
 	static const int passed[] = { SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGWINCH, SIGPWR };
@@ -112,10 +113,10 @@ static void pass_signal(const struct proxy *proxy, struct vmm_job *job)
 /* Returns true once other is readable, or false once the job has ended. */
 static bool serve(const struct proxy *proxy, struct vmm_job *job, int other)
 {
-	struct pollfd fds[POLL_COUNT + 1] = {
+	struct pollfd fds[POLL_COUNT] = {
 		[JOB] = { vmm_sandbox_job_fd(job), POLLIN, 0 }, [SIGNALS] = { proxy->signals, POLLIN, 0 },
 		[LISTENER] = { proxy->listener, POLLIN, 0 },    [OTHER] = { other, POLLIN, 0 },
-		[POLL_COUNT] = { proxy->runtime, 0, 0 },
+		[RUNTIME] = { proxy->runtime, 0, 0 },
 	};
 
 	for (;;) {
@@ -123,7 +124,7 @@ static bool serve(const struct proxy *proxy, struct vmm_job *job, int other)
 			continue;
 		if (fds[OTHER].revents || fds[JOB].revents)
 			return fds[OTHER].revents;
-		if (fds[POLL_COUNT].revents)
+		if (fds[RUNTIME].revents)
 			_exit(STATUS_VM_FAILED);
 		if (fds[SIGNALS].revents)
 			pass_signal(proxy, job);

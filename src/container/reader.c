@@ -149,6 +149,12 @@ bool node_is_blank(struct node node)
 	return json_is_object(node.json) || is_zero(node.json);
 }
 
+void node_refuse_unless_blank(struct node node, const char *why)
+{
+	if (!node_is_blank(node))
+		node_refuse(node, "%s", why);
+}
+
 const char *node_text(struct node node)
 {
 	return json_string_value(expect(node, JSON_STRING, "a string"));
@@ -177,6 +183,11 @@ uint64_t node_u64(struct node node, uint64_t fallback)
 uint32_t node_u32(struct node node, uint32_t fallback)
 {
 	return (uint32_t)node_integer(node, 0, UINT32_MAX, fallback);
+}
+
+const char *node_optional_text(struct node node)
+{
+	return node_is_blank(node) ? NULL : node_text(node);
 }
 
 const char *node_required_text(struct node node)

@@ -46,6 +46,7 @@ size_t node_length(struct node array);
 
 /* Whether it says nothing: it is absent, false, 0 or "", or holds only such values. */
 bool node_is_blank(struct node node);
+void node_refuse_unless_blank(struct node node, const char *why);
 
 /* Each gives NULL, false or fallback for what is absent. */
 const char *node_text(struct node node);
@@ -53,6 +54,9 @@ bool node_flag(struct node node);
 int64_t node_integer(struct node node, int64_t min, int64_t max, int64_t fallback);
 uint64_t node_u64(struct node node, uint64_t fallback);
 uint32_t node_u32(struct node node, uint32_t fallback);
+
+/* Gives NULL for what is blank too. */
+const char *node_optional_text(struct node node);
 
 /* These refuse what is absent, and then give "". */
 const char *node_required_text(struct node node);
@@ -67,6 +71,11 @@ struct word {
 	char text[24];
 	uint32_t value;
 };
+
+/* The row for a constant that goes by its own name. */
+/* clang-format off */
+#define WORD(name) { #name, name }
+/* clang-format on */
 
 /* Returns NULL if the table lacks it. */
 const struct word *word_find(const struct word *table, const char *text);

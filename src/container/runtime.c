@@ -20,7 +20,7 @@ static const struct option_row global_options[] = {
 	{ "log", "FILE", "add errors to this file too", OPTION_IN(call, log) },
 	{ "log-format", "FORMAT", "text or json", OPTION_IN(call, log_format) },
 	{ "systemd-cgroup", "", "cgroupsPath names a scope: SLICE:PREFIX:NAME", OPTION_IN(call, systemd_cgroup) },
-	{ "rootless", "BOOL", "", OPTION_IN(call, rootless) },
+	{ .name = "rootless", .value = "BOOL" },
 	{ .name = "debug" },
 	{ .name = "version", .help = "print the version", .letter = 'v' },
 	{ .name = "" },

@@ -16,14 +16,6 @@ static const struct word namespace_types[] = {
 };
 /* clang-format on */
 
-static void refuse_if_set(struct node parent, const char *key, const char *why)
-{
-	struct node node = node_get(parent, key);
-
-	if (!node_is_blank(node))
-		node_refuse(node, "%s", why);
-}
-
 static int64_t read_pod_number(struct node annotations, const char *key)
 {
 	struct node node = node_get(annotations, key);
@@ -134,7 +126,7 @@ static void read_linux(struct spec *spec, struct node node, const struct setting
 
 	read_namespaces(spec, node_get(node, "namespaces"));
 	for (size_t i = 0; i < ARRAY_SIZE(unsupported); i++)
-		refuse_if_set(node, unsupported[i], "this is not supported in a VM");
+		node_refuse_unless_blank(node_get(node, unsupported[i]), "this is not supported in a VM");
 	if (strstr(node_text(propagation) ?: "", "shared"))
 		node_refuse(propagation, "the guest's mounts cannot reach the host");
 	spec_check_label(node_get(node, "mountLabel"), settings);
@@ -161,9 +153,8 @@ void spec_read(struct spec *spec, struct node top, const struct settings *settin
 	read_pod(spec, annotations);
 	container->root = node_required_text(node_get(root, "path"));
 	container->root_is_read_only = node_flag(node_get(root, "readonly"));
-	container->hostname = node_is_blank(node_get(top, "hostname")) ? NULL : node_text(node_get(top, "hostname"));
-	container->domainname =
-		node_is_blank(node_get(top, "domainname")) ? NULL : node_text(node_get(top, "domainname"));
+	container->hostname = node_optional_text(node_get(top, "hostname"));
+	container->domainname = node_optional_text(node_get(top, "domainname"));
 	spec_read_process(&spec->process, container, process, settings);
 	spec_read_mounts(spec, node_get(top, "mounts"), settings);
 	read_linux(spec, node_get(top, "linux"), settings);

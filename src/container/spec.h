@@ -52,9 +52,6 @@ void spec_read_process(struct process_spec *process, struct vmm_container *conta
 		       const struct settings *settings);
 void spec_check_label(struct node label, const struct settings *settings);
 
-/* Returns the capability's bit, or 0. */
-uint64_t spec_capability(const char *name);
-
 /* spec_mounts.c */
 void spec_read_mounts(struct spec *spec, struct node mounts, const struct settings *settings);
 extern const struct word spec_mount_options[];

@@ -5,21 +5,18 @@
 #include "container/spec.h"
 
 #define MAX_GROUPS 16384
-#define NAMED(name)                                                                                                    \
-	{                                                                                                              \
-#name, name                                                                                            \
-	}
 
 /* clang-format off */
 static const struct word resources[] = {
-	NAMED(RLIMIT_AS), NAMED(RLIMIT_CORE), NAMED(RLIMIT_CPU), NAMED(RLIMIT_DATA), NAMED(RLIMIT_FSIZE),
-	NAMED(RLIMIT_LOCKS), NAMED(RLIMIT_MEMLOCK), NAMED(RLIMIT_MSGQUEUE), NAMED(RLIMIT_NICE), NAMED(RLIMIT_NOFILE),
-	NAMED(RLIMIT_NPROC), NAMED(RLIMIT_RSS), NAMED(RLIMIT_RTPRIO), NAMED(RLIMIT_RTTIME), NAMED(RLIMIT_SIGPENDING),
-	NAMED(RLIMIT_STACK), { "", 0 },
+	WORD(RLIMIT_AS), WORD(RLIMIT_CORE), WORD(RLIMIT_CPU), WORD(RLIMIT_DATA), WORD(RLIMIT_FSIZE),
+	WORD(RLIMIT_LOCKS), WORD(RLIMIT_MEMLOCK), WORD(RLIMIT_MSGQUEUE), WORD(RLIMIT_NICE), WORD(RLIMIT_NOFILE),
+	WORD(RLIMIT_NPROC), WORD(RLIMIT_RSS), WORD(RLIMIT_RTPRIO), WORD(RLIMIT_RTTIME), WORD(RLIMIT_SIGPENDING),
+	WORD(RLIMIT_STACK), { "", 0 },
 };
 /* clang-format on */
 
-uint64_t spec_capability(const char *name)
+/* Returns its bit, or 0. */
+static uint64_t find_capability(const char *name)
 {
 	cap_value_t number;
 
@@ -35,9 +32,9 @@ static uint64_t read_set(struct node list)
 	for (size_t i = 0; i < node_length(list); i++) {
 		const char *name = node_required_text(node_at(list, i));
 
-		if (!spec_capability(name))
+		if (!find_capability(name))
 			node_refuse(node_at(list, i), "\"%s\" is not a capability", name);
-		set |= spec_capability(name);
+		set |= find_capability(name);
 	}
 	return set;
 }
@@ -125,6 +122,5 @@ void spec_read_process(struct process_spec *process, struct vmm_container *conta
 	spec_check_label(node_get(node, "apparmorProfile"), settings);
 	spec_check_label(node_get(node, "selinuxLabel"), settings);
 	for (size_t i = 0; i < ARRAY_SIZE(unsupported); i++)
-		if (!node_is_blank(node_get(node, unsupported[i])))
-			node_refuse(node_get(node, unsupported[i]), "this is not supported in a VM");
+		node_refuse_unless_blank(node_get(node, unsupported[i]), "this is not supported in a VM");
 }

@@ -16,8 +16,7 @@ static void refuse_unsupported(struct node resources)
 	for (size_t i = 0; i < ARRAY_SIZE(keys); i++) {
 		struct node node = node_get(*keys[i][0] ? node_get(resources, keys[i][0]) : resources, keys[i][1]);
 
-		if (!node_is_blank(node))
-			node_refuse(node, "this limit is not supported in a VM");
+		node_refuse_unless_blank(node, "this limit is not supported in a VM");
 	}
 	/* The kubelet allows each container none, which is what the guest has. */
 	for (size_t i = 0; i < node_length(huge); i++)
@@ -38,8 +37,8 @@ void spec_read_resources(struct resources *resources, struct node node)
 	resources->cpu_quota = node_integer(node_get(cpu, "quota"), -1, MAX_MICROSECONDS, 0);
 	resources->cpu_period = node_integer(node_get(cpu, "period"), 0, MAX_MICROSECONDS, 0);
 	resources->cpu_shares = node_integer(node_get(cpu, "shares"), 0, INT32_MAX, 0);
-	resources->cpus = node_is_blank(node_get(cpu, "cpus")) ? NULL : node_text(node_get(cpu, "cpus"));
-	resources->mems = node_is_blank(node_get(cpu, "mems")) ? NULL : node_text(node_get(cpu, "mems"));
+	resources->cpus = node_optional_text(node_get(cpu, "cpus"));
+	resources->mems = node_optional_text(node_get(cpu, "mems"));
 	resources->pids = node_integer(node_get(node_get(node, "pids"), "limit"), -1, INT64_MAX, 0);
 	resources->unified = node_pairs(node_get(node, "unified"));
 	for (const char **line = resources->unified; line && *line; line++)

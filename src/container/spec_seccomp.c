@@ -10,21 +10,17 @@
 
 #define ARGUMENTS 6
 #define FIRST_COMMON_CALL 424 /* from here on, every architecture numbers its calls alike */
-#define NAMED(name)                                                                                                    \
-	{                                                                                                              \
-#name, name                                                                                            \
-	}
 
 /* clang-format off */
 const struct word spec_seccomp_actions[] = {
-	NAMED(SCMP_ACT_ALLOW), { "SCMP_ACT_ERRNO", SCMP_ACT_ERRNO(0) }, NAMED(SCMP_ACT_KILL), NAMED(SCMP_ACT_KILL_PROCESS),
-	NAMED(SCMP_ACT_KILL_THREAD), NAMED(SCMP_ACT_LOG), { "SCMP_ACT_TRACE", SCMP_ACT_TRACE(0) }, NAMED(SCMP_ACT_TRAP),
+	WORD(SCMP_ACT_ALLOW), { "SCMP_ACT_ERRNO", SCMP_ACT_ERRNO(0) }, WORD(SCMP_ACT_KILL), WORD(SCMP_ACT_KILL_PROCESS),
+	WORD(SCMP_ACT_KILL_THREAD), WORD(SCMP_ACT_LOG), { "SCMP_ACT_TRACE", SCMP_ACT_TRACE(0) }, WORD(SCMP_ACT_TRAP),
 	{ "", 0 },
 };
 
 const struct word spec_seccomp_operators[] = {
-	NAMED(SCMP_CMP_EQ), NAMED(SCMP_CMP_GE), NAMED(SCMP_CMP_GT), NAMED(SCMP_CMP_LE), NAMED(SCMP_CMP_LT),
-	NAMED(SCMP_CMP_MASKED_EQ), NAMED(SCMP_CMP_NE), { "", 0 },
+	WORD(SCMP_CMP_EQ), WORD(SCMP_CMP_GE), WORD(SCMP_CMP_GT), WORD(SCMP_CMP_LE), WORD(SCMP_CMP_LT),
+	WORD(SCMP_CMP_MASKED_EQ), WORD(SCMP_CMP_NE), { "", 0 },
 };
 /* clang-format on */
 
@@ -138,8 +134,7 @@ void spec_read_seccomp(struct vmm_container *container, struct node node)
 	if (node_is_blank(node))
 		return;
 	profile.otherwise = read_action(node_get(node, "defaultAction"), node_get(node, "defaultErrnoRet"));
-	if (!node_is_blank(node_get(node, "listenerPath")))
-		node_refuse(node_get(node, "listenerPath"), "the guest cannot reach a listener on the host");
+	node_refuse_unless_blank(node_get(node, "listenerPath"), "the guest cannot reach a listener on the host");
 	profile.context = node.reader->result ? NULL : seccomp_init(profile.otherwise);
 	if (!profile.context) {
 		node_refuse(node, "cannot compile the profile");

@@ -37,7 +37,8 @@ void cache_image_path(const struct cache *cache, const char *id, char path[PATH_
 /* Whether the name stands for an image that is there. */
 bool cache_find(const struct cache *cache, const char *name, struct cache_name *found);
 
-/* Waits for any other pull of the name. Then folder is an empty directory, until cache_end_work. */
+/* Waits for any other pull of the name. Then folder is the caller's, until cache_end_work. If that pull was killed,
+ * its files are still there. */
 struct cache_work {
 	int lock;
 	char folder[PATH_MAX - 32];

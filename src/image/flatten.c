@@ -4,7 +4,6 @@
 
 #include "image/layer.h"
 #include "image/manifest.h"
-#include "image/settings.h"
 #include "image/tar.h"
 
 /* The digests of the unpacked layers, or NULL if the configuration leaves them out. */

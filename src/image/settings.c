@@ -52,12 +52,11 @@ static int parse_list(const json_t *object, const char *key, const char ***list,
 	return result;
 }
 
-int image_settings_parse(json_t *config, struct image_settings *settings, struct vmm_error *error)
+int image_settings_parse(const json_t *config, struct image_settings *settings, struct vmm_error *error)
 {
 	const json_t *object = image_config_get(config, "config");
 	int result = parse_optional(object, "User", &settings->user, error);
 
-	settings->owner = json_incref(config);
 	settings->volumes = image_config_get(object, "Volumes");
 	result = result ?: parse_optional(object, "WorkingDir", &settings->workdir, error);
 	result = result ?: parse_list(object, "Entrypoint", &settings->entrypoint, error);
@@ -94,6 +93,5 @@ void image_settings_free(struct image_settings *settings)
 	free(settings->entrypoint);
 	free(settings->command);
 	free(settings->environment);
-	json_decref(settings->owner);
 	*settings = (struct image_settings){ 0 };
 }

@@ -6,7 +6,7 @@
 
 struct tar_target {
 	struct pool *pool;
-	struct blocks *blocks;
+	struct blocks *blocks; /* NULL leaves the data in the tarball */
 	struct inode *root;
 	struct inode *lower; /* NULL, or the layers below, to whose files a hard link may lead */
 };

@@ -79,7 +79,7 @@ void tree_clear(struct inode *directory);
 /* The entries in strcmp's order, then NULL. The caller frees the array. Returns NULL if memory is short. */
 struct tree_child **tree_children(const struct inode *directory);
 
-/* Both follow symbolic links as if root were the host's, and start a relative path at from. */
+/* Both follow symbolic links as if root were the host's. The first starts a relative path at from. */
 struct inode *tree_find(struct inode *root, struct inode *from, const char *path);
 int tree_make_directories(struct pool *pool, struct inode *root, const char *path, struct inode **directory,
 			  struct vmm_error *error);
