@@ -1,18 +1,22 @@
 /* exec: another process in a container that runs. */
 #include <fcntl.h>
-#include <stdio.h>
+#include <string.h>
 
 #include "base/fd.h"
+#include "cli/options.h"
 #include "container/commands.h"
 
+/* Takes UID[:GID]. Returns NULL for anything else. */
 static json_t *describe_user(const char *text, json_t *usual)
 {
-	unsigned int uid, gid;
-	int length = 0;
+	const char *colon = strchr(text, ':');
+	AUTO_FREE char *user = strndup(text, strcspn(text, ":"));
+	uint64_t uid, gid = (uint64_t)json_integer_value(json_object_get(usual, "gid"));
 
-	if (sscanf(text, "%u%n:%u%n", &uid, &length, &gid, &length) == 1)
-		gid = (unsigned int)json_integer_value(json_object_get(usual, "gid"));
-	return length && !text[length] ? json_pack("{s:I, s:I}", "uid", (json_int_t)uid, "gid", (json_int_t)gid) : NULL;
+	if (!user || options_number(user, 0, UINT32_MAX, &uid, NULL) < 0 ||
+	    (colon && options_number(colon + 1, 0, UINT32_MAX, &gid, NULL) < 0))
+		return NULL;
+	return json_pack("{s:I, s:I}", "uid", (json_int_t)uid, "gid", (json_int_t)gid);
 }
 
 /* With no --process, it is the container's first process with what the command line changes. */

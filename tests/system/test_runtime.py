@@ -307,6 +307,8 @@ def test_exec(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
     )
     assert (done.returncode, done.stdout) == (1, "b /etc 1000 2\n") and "No space left" in done.stderr
     assert runtime.call("exec", "execs", "nope").returncode == 127
+    for user in (2**32, f"1:{2**32}", "1:", "root"):
+        assert "is not UID[:GID]" in runtime.refusal("exec", "-u", user, "execs", "true")
 
     wanted = {
         "args": ["sh", "-c", f"{STATUS}; exec sleep 888"],
