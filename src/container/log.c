@@ -47,7 +47,7 @@ void runtime_log(const char *level, const char *message)
 {
 	json_auto_t *string = document_string(message);
 	AUTO_FREE char *quoted = json_dumps(string, JSON_ENCODE_ANY);
-	char time[TIME_TEXT_BYTES], line[4 * KIB];
+	char time[TIME_TEXT_BYTES], *line;
 	int length;
 
 	logger_report("%s", message);
@@ -55,9 +55,11 @@ void runtime_log(const char *level, const char *message)
 		return;
 	runtime_time(time);
 	if (as_json)
-		length = snprintf(line, sizeof(line), "{\"level\":\"%s\",\"msg\":%s,\"time\":\"%s\"}\n", level, quoted,
-				  time);
+		length = asprintf(&line, "{\"level\":\"%s\",\"msg\":%s,\"time\":\"%s\"}\n", level, quoted, time);
 	else
-		length = snprintf(line, sizeof(line), "time=\"%s\" level=%s msg=%s\n", time, level, quoted);
-	(void)!fd_write_all(log_fd, line, min_u64((size_t)length, sizeof(line) - 1));
+		length = asprintf(&line, "time=\"%s\" level=%s msg=%s\n", time, level, quoted);
+	if (length < 0)
+		return;
+	(void)!fd_write_all(log_fd, line, (size_t)length);
+	free(line);
 }
