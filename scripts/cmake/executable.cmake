@@ -1,4 +1,4 @@
-# Layers 6 and 7. They reach the machine only through libvmm.a, and so bring their own copy of src/base.
+# The front ends. They reach the machine only through libvmm.a, and so bring their own copy of src/base.
 #   vmm_front  all of them but main(), as an archive that unit tests and fuzzers link too
 #   vmm        the executable
 

@@ -1,4 +1,4 @@
-# Layers 0 to 5.
+# The library: the layers up to src/sandbox, and the agent that it embeds.
 #   vmm::vmm  libvmm.a: one object in which only vmm_* is global, so that no name clashes with an embedder's
 #   vmm_core  the same objects one by one and with all their symbols, for unit tests and fuzzers
 

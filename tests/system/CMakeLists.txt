@@ -1,5 +1,5 @@
 # programs/NAME.c becomes NAME, which a system test runs on the host. They may replace malloc, as a sanitizer would.
-if(VMM_SANITIZE OR NOT TARGET vmm)
+if(VMM_SANITIZE)
 	return()
 endif()
 file(GLOB sources CONFIGURE_DEPENDS programs/*.c)
