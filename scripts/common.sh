@@ -85,6 +85,11 @@ configure() {
 	CMAKE_GENERATOR=Ninja cmake -S "$repository" -B "$folder" --log-level=WARNING "$@" >/dev/null
 }
 
+# configure_once FOLDER [OPTION...]: the same, unless that has succeeded before. A failure leaves a CMakeCache.txt too.
+configure_once() {
+	[[ -f $1/build.ninja || -f $1/Makefile ]] || configure "$@"
+}
+
 # compile FOLDER [OPTION...]: builds with $JOBS processes, and is silent unless that fails.
 compile() {
 	local log

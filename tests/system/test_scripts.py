@@ -45,6 +45,22 @@ def test_layer_check(tmp_path: Path, file, header, objection):
     assert (objection or "") in done.stderr
 
 
+@pytest.mark.parametrize(
+    "name",
+    sorted(path.name for path in (REPOSITORY / "scripts").iterdir() if path.is_file() and os.access(path, os.X_OK)),
+)
+def test_each_script_explains_itself(name: str):
+    done = script(name, "--help")
+    assert done.returncode == 0 and name in done.stdout.splitlines()[0]
+
+
+def test_a_folder_whose_configuration_failed_is_configured_again(tmp_path: Path):
+    once = ["bash", "-c", '. "$0" && configure_once "$@"', REPOSITORY / "scripts/common.sh", tmp_path]
+    assert subprocess.run([*once, "-DVMM_LIBRARY_ONLY=ON", "-DVMM_SANITIZE=wrong"], timeout=TIMEOUT).returncode == 1
+    sh(*once, "-DVMM_SANITIZE=")
+    assert (tmp_path / "build.ninja").exists()
+
+
 def test_libmicrohttpd_with_another_checksum_is_refused(tmp_path: Path):
     (tmp_path / "source.tar.xz").write_text("not the pinned source")
     done = script("build-libmicrohttpd", tmp_path / "source.tar.xz", env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
