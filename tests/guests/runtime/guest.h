@@ -42,8 +42,6 @@ void *physical(uint64_t address);
 
 /* Calls function(argument) in ring 0. */
 uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument);
-uint64_t read_msr(uint32_t index);
-void write_msr(uint32_t index, uint64_t value);
 
 /* Interrupts are only counted, and arrive only inside the last two functions here. */
 enum { GUEST_VECTOR = 0x40 };

@@ -34,34 +34,6 @@ uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument)
 	return guest_call(argument, function);
 }
 
-static uint64_t rdmsr(uint64_t index)
-{
-	uint32_t low, high;
-
-	__asm__ volatile("rdmsr" : "=a"(low), "=d"(high) : "c"(index));
-	return (uint64_t)high << 32 | low;
-}
-
-uint64_t read_msr(uint32_t index)
-{
-	return in_ring0(rdmsr, index);
-}
-
-static uint64_t wrmsr(uint64_t argument)
-{
-	const uint64_t *pair = (const uint64_t *)argument;
-
-	__asm__ volatile("wrmsr" : : "c"(pair[0]), "a"(pair[1]), "d"(pair[1] >> 32) : "memory");
-	return 0;
-}
-
-void write_msr(uint32_t index, uint64_t value)
-{
-	uint64_t pair[] = { index, value };
-
-	in_ring0(wrmsr, (uintptr_t)pair);
-}
-
 void interrupts_init(void)
 {
 	set_gate(GUEST_VECTOR, guest_interrupt_gate);
