@@ -13,6 +13,7 @@
 #include "agent/tree.h"
 #include "base/fd.h"
 #include "tests/fuzz/support/input.h"
+#include "tests/unit/support/descriptors.h"
 
 #define BUDGET (600 * KIB)
 #define SCRIPT_BYTES MIB
@@ -197,15 +198,6 @@ static void fuzz_tree(struct input *input)
 	FUZZ_CHECK(!fstatat(top, "outside/victim", &victim, AT_SYMLINK_NOFOLLOW));
 	FUZZ_CHECK(victim.st_mode == (S_IFREG | 0600) && !victim.st_size && victim.st_mtime > 0);
 	FUZZ_CHECK(!unlinkat(top, "outside/victim", 0) && !unlinkat(top, "outside", AT_REMOVEDIR) && !rmdir(path));
-}
-
-static int count_descriptors(void)
-{
-	int count = 0;
-
-	for (int fd = 0; fd < 32; fd++)
-		count += fcntl(fd, F_GETFD) >= 0;
-	return count;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -3,7 +3,6 @@
  * jobs on one connection, and composes the answers: mostly frames that fit, in any order. Each job must end, keep the
  * promises of vmm_sandbox.h about its result, stay within its limit, and leave no descriptor behind.
  */
-#include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -12,6 +11,7 @@
 #include "agent/protocol.h"
 #include "base/fd.h"
 #include "tests/fuzz/support/input.h"
+#include "tests/unit/support/descriptors.h"
 
 #define LIMIT (40 * KIB)
 #define PAYLOAD_BYTES (20 * KIB)
@@ -169,15 +169,6 @@ static void run_job(struct input *input, struct vmm_sandbox *sandbox, int guest,
 static int refuse_connection(UNUSED void *context, struct vmm_error *error)
 {
 	return error_set(error, EAGAIN, "there is only one connection");
-}
-
-static int count_descriptors(void)
-{
-	int count = 0;
-
-	for (int fd = 0; fd < 32; fd++)
-		count += fcntl(fd, F_GETFD) >= 0;
-	return count;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

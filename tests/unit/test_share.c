@@ -8,6 +8,7 @@
 #include <sys/xattr.h>
 
 #include "devices/fs/confine.h"
+#include "support/descriptors.h"
 #include "support/expect.h"
 #include "support/share_client.h"
 #include "support/two_users.h"
@@ -76,15 +77,6 @@ static int change_owner(uint64_t node, uint32_t uid, uint32_t gid)
 {
 	return client_setattr(client, node,
 			      (struct fuse_setattr_in){ .valid = FATTR_UID | FATTR_GID, .uid = uid, .gid = gid });
-}
-
-static int count_descriptors(void)
-{
-	int count = 0;
-
-	for (int fd = 0; fd < 1024; fd++)
-		count += fcntl(fd, F_GETFD) >= 0;
-	return count;
 }
 
 static void restart(void)

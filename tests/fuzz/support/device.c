@@ -1,10 +1,11 @@
 #include "tests/fuzz/support/device.h"
 
 #include <linux/virtio_mmio.h>
-#include <poll.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "tests/unit/support/descriptors.h"
 
 #define MAX_STEPS 300
 #define MAX_SNAPSHOTS 4
@@ -335,24 +336,10 @@ static bool step(struct session *session)
 	return true;
 }
 
-/* Descriptors are given out from the bottom, so a leak soon shows among the first. */
-static uint32_t count_descriptors(void)
-{
-	struct pollfd descriptors[128];
-	uint32_t count = 0;
-
-	for (int fd = 0; fd < (int)ARRAY_SIZE(descriptors); fd++)
-		descriptors[fd] = (struct pollfd){ .fd = fd };
-	FUZZ_CHECK(poll(descriptors, ARRAY_SIZE(descriptors), 0) >= 0);
-	for (size_t i = 0; i < ARRAY_SIZE(descriptors); i++)
-		count += !(descriptors[i].revents & POLLNVAL);
-	return count;
-}
-
 int fuzz_device(const struct fuzz_target *target, const uint8_t *data, size_t size)
 {
 	struct session session = { .fuzz.input = { data, size }, .target = target, .next_buffer = BUFFERS_START };
-	uint32_t descriptors = count_descriptors();
+	int descriptors = count_descriptors();
 	struct driver *driver = session.fuzz.driver = driver_create();
 	bool alive = true;
 
