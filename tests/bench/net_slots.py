@@ -4,8 +4,6 @@ It needs no VM: it echoes UDP on the tap in the guest's place. The same round tr
 and through the first and last slots, in turns. Everything happens in private namespaces.
 """
 
-import contextlib
-import ctypes
 import fcntl
 import os
 import socket
@@ -13,27 +11,15 @@ import statistics
 import struct
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "system"))
 from harness import make_tap, sh
-from harness.host import CLONE_NEWNET
+from harness.host import in_network
 from slots import GATEWAY, GUEST_ADDRESS, private_slots
 
 TUNSETIFF, IFF_TAP_NO_PI = 0x400454CA, 0x1002
 ROUND_TRIPS = 20_000
-
-
-@contextlib.contextmanager
-def inside(namespace: str) -> Iterator[None]:
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as outer, open(namespace) as inner:
-        assert libc.setns(inner.fileno(), CLONE_NEWNET) == 0
-        try:
-            yield
-        finally:
-            assert libc.setns(outer.fileno(), CLONE_NEWNET) == 0
 
 
 def open_tap() -> int:
@@ -76,7 +62,7 @@ def main(count: int) -> None:
         make_tap("tap0", f"{GATEWAY}/24")
         paths = {"bare tap": (GUEST_ADDRESS, open_tap())}
         for slot in (1, count):
-            with inside(f"{slots.folder}/vmm-slot-{slot}"):
+            with in_network(f"{slots.folder}/vmm-slot-{slot}"):
                 paths[f"slot {slot}"] = (addresses[f"vmm-slot-{slot}"], open_tap())
         clients = {name: socket.socket(type=socket.SOCK_DGRAM) for name in paths}
         times = {name: [] for name in paths}

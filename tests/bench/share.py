@@ -8,7 +8,6 @@ import contextlib
 import io
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import BUILD, Linux, linux_config, sh, wait_until
+from harness.host import libraries
 
 PREPARED = BUILD / "bench-share"
 LOADER = "/bin/ld-linux-x86-64.so.2 --library-path /bin"
@@ -48,8 +48,7 @@ def prepare(files: int) -> None:
 def guest_config(**more) -> dict:
     """With this machine's git and tar, and their libraries, in the initramfs."""
     programs = [shutil.which("git"), shutil.which("tar")]
-    libraries = re.findall(r"(/\S+) \(0x", sh("ldd", *programs))
-    return linux_config(programs=[*programs, *sorted(set(libraries)), PREPARED / "tree.tar"], memory=MEMORY_MIB, **more)
+    return linux_config(programs=[*programs, *libraries(*programs), PREPARED / "tree.tar"], memory=MEMORY_MIB, **more)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import TIMEOUT, VMM, wait_until
+from harness.host import write_script
 
 BUSYBOX = Path("/bin/busybox")
 APPLETS = """cat chown df grep head hostname httpd id ip kill ls mkdir mknod mount nslookup ping ps readlink
@@ -70,10 +71,8 @@ def install_runtime(folder: Path, **settings) -> Path:
     (folder / "bin/vmm-runtime").symlink_to(VMM)
     usual = {"memory_mib": 128, "scratch_dir": str(folder), "cache_dir": os.environ.get("VMM_CACHE_DIR")}
     (folder / "runtime.json").write_text(json.dumps(usual | settings))
-    program = folder / "vmm-runtime"
-    program.write_text(f'#!/bin/sh\nexec {folder}/bin/vmm-runtime --config {folder}/runtime.json "$@"\n')
-    program.chmod(0o755)
-    return program
+    script = f'exec {folder}/bin/vmm-runtime --config {folder}/runtime.json "$@"'
+    return write_script(folder / "vmm-runtime", script)
 
 
 class Container:

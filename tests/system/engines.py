@@ -49,12 +49,6 @@ def daemon(log: Path, *command: object, **options) -> Iterator[subprocess.Popen]
         process.wait()
 
 
-def call(*command: object, **options) -> subprocess.CompletedProcess:
-    return subprocess.run(
-        list(map(str, command)), **{"capture_output": True, "text": True, "input": "", "timeout": TIMEOUT} | options
-    )
-
-
 def check_streams(done: subprocess.CompletedProcess, volume: Path) -> None:
     assert done.returncode == 3 and done.stderr.startswith("error\n"), done
     assert "virtio_mmio" in done.stdout and (volume / "input").read_text() == "fed"

@@ -15,8 +15,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from harness import TIMEOUT, VMM, mounted, sh
+from harness.host import NOBODY
 
-NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
+AS_NOBODY = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
 Member = tuple[tarfile.TarInfo, bytes]
 
 
@@ -126,17 +127,17 @@ class Workshop:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self.stack = folder, stack
         self.environment = {"HOME": str(folder), "PATH": "/nonexistent"}
-        os.chown(folder, NOBODY["user"], NOBODY["group"])
+        os.chown(folder, NOBODY, NOBODY)
         shutil.copy(VMM, folder / "vmm")
 
     def __truediv__(self, name: str) -> Path:
         return self.folder / name
 
     def options(self) -> dict:
-        return {"cwd": self.folder, "env": self.environment, **NOBODY}
+        return {"cwd": self.folder, "env": self.environment, **AS_NOBODY}
 
     def shell(self, script: str) -> str:
-        return sh("sh", "-ec", script, cwd=self.folder, **NOBODY)
+        return sh("sh", "-ec", script, cwd=self.folder, **AS_NOBODY)
 
     def call(self, *arguments: object, **options) -> subprocess.CompletedProcess:
         command = ["./vmm", "image", *map(str, arguments)]

@@ -5,12 +5,11 @@ import ctypes
 import os
 import select
 import signal
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness import TIMEOUT, VMM, Api, Linux, Vmm, sh, wait_until
+from harness import VMM, Api, Linux, Vmm, attempt, sh, wait_until
 
 UID, GID = 61001, 61002
 CLONE_NEWNS = 0x20000
@@ -22,8 +21,7 @@ def jail_flags(base: Path, vm_id: str = "one") -> list[object]:
 
 def refused(*flags: object, **options) -> str:
     """The message of a `vmm jail` that must fail."""
-    command = [str(word) for word in (VMM, "jail", *flags)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
+    done = attempt(VMM, "jail", *flags, **options)
     assert done.returncode == 1, done
     return done.stderr
 

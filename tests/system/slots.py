@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from collections.abc import Iterator
 
-from harness import REPOSITORY, TIMEOUT, private_network
+from harness import REPOSITORY, TIMEOUT, attempt, private_network
 
 # The script's defaults.
 GUEST_ADDRESS = "192.168.241.2"
@@ -22,7 +22,7 @@ class Slots:
         return [str(word) for word in ("nsenter", "--target", self.holder, "--mount", script, *arguments)]
 
     def attempt(self, *arguments: object, **options) -> subprocess.CompletedProcess:
-        return subprocess.run(self.command(*arguments), capture_output=True, text=True, timeout=5 * TIMEOUT, **options)
+        return attempt(*self.command(*arguments), timeout=5 * TIMEOUT, **options)
 
     def run(self, *arguments: object) -> dict[str, str]:
         """Each namespace that the script printed, with its address."""

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BUILD, TIMEOUT, VMM, Vmm, small_config
+from harness import BUILD, VMM, Vmm, attempt, small_config
 
 HEADER = struct.Struct("<8sIIQQ")
 MARK_OFFSET = 0xA0000
@@ -41,8 +41,7 @@ def image(path: Path) -> Path:
 
 
 def refused_merge(*arguments: object) -> str:
-    command = [VMM, "snapshot", "merge", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=TIMEOUT)
+    done = attempt(VMM, "snapshot", "merge", *arguments)
     assert done.returncode == 1, done
     return done.stderr
 

@@ -8,7 +8,7 @@ import socket
 import subprocess
 
 import pytest
-from harness import TIMEOUT, VMM, Api, drive, make_tap, small_config, small_guest, wait_until
+from harness import TIMEOUT, VMM, Api, attempt, drive, make_tap, small_config, small_guest, wait_until
 
 MACHINE = b'{"vcpu_count": 2, "mem_size_mib": 64}'
 BUCKET = {"size": 1000, "one_time_burst": None, "refill_time": 100}
@@ -182,7 +182,7 @@ def test_a_deprecated_key_is_marked_in_the_reply(dial):
 
 
 def try_socket(path) -> str:
-    done = subprocess.run([VMM, "--api-sock", path], capture_output=True, text=True, timeout=TIMEOUT)
+    done = attempt(VMM, "--api-sock", path)
     assert done.returncode == 1
     return done.stderr
 

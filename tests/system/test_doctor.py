@@ -11,14 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, TIMEOUT, VMM, sh, small_guest
+from harness import GUEST, TIMEOUT, VMM, attempt, sh, small_guest
+from harness.host import nobody_with_kvm, write_script
 from harness.run import read_until, started
-from images import NOBODY
 from manual import example
 
 
 def doctor(*words: object, vmm: Path = VMM, **options) -> subprocess.CompletedProcess:
-    return subprocess.run([vmm, "doctor", *words], capture_output=True, text=True, timeout=3 * TIMEOUT, **options)
+    return attempt(vmm, "doctor", *words, timeout=3 * TIMEOUT, **options)
+
+
+def doctor_without_devices(*words: str) -> subprocess.CompletedProcess:
+    script = 'mount -t tmpfs none /dev && exec "$0" doctor "$@"'
+    return attempt("unshare", "--mount", "--net", "sh", "-c", script, VMM, *words)
 
 
 def findings(output: str, verdict: str) -> dict[str, str]:
@@ -26,8 +31,7 @@ def findings(output: str, verdict: str) -> dict[str, str]:
 
 
 def test_it_names_a_missing_kvm():
-    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev && exec "$0" doctor', VMM]
-    done = subprocess.run(hidden, capture_output=True, text=True, timeout=TIMEOUT)
+    done = doctor_without_devices()
     assert done.returncode == 1
     assert re.search(r"^FAILED +KVM: .*/dev/kvm", done.stdout, re.MULTILINE)
     assert re.search(r"^warning +tap devices: .*modprobe tun", done.stdout, re.MULTILINE)
@@ -52,8 +56,7 @@ def test_it_names_what_each_feature_lacks(tmp_path, network):
     bare = warnings(env={"PATH": str(tmp_path), "HOME": str(tmp_path), "TMPDIR": "/absent"})
     assert "package skopeo" in bare["images"] and "package passt" in bare["user networking"]
     assert "/absent" in bare["sandboxes"]
-    (tmp_path / "passt").write_text("#!/bin/sh\necho no user namespace >&2\n")
-    (tmp_path / "passt").chmod(0o755)
+    write_script(tmp_path / "passt", "echo no user namespace >&2")
     broken = warnings(env={"PATH": str(tmp_path), "XDG_CACHE_HOME": "/dev/null"})
     assert broken["user networking"] == "passt did not start: no user namespace"
     assert '"/dev/null/vmm/images": Not a directory' in broken["images"]
@@ -78,16 +81,7 @@ def test_it_checks_what_the_runtime_needs():
 
 
 def test_a_self_test_that_cannot_boot_fails_and_still_describes_the_host():
-    hidden = [
-        "unshare",
-        "--mount",
-        "--net",
-        "sh",
-        "-c",
-        'mount -t tmpfs none /dev && exec "$0" doctor --self-test',
-        VMM,
-    ]
-    done = subprocess.run(hidden, capture_output=True, text=True, timeout=TIMEOUT)
+    done = doctor_without_devices("--self-test")
     assert done.returncode == 1 and list(findings(done.stdout, "skipped")) == ["the self-test"]
     assert findings(done.stdout, "host")["Linux"] == os.uname().release
     assert doctor("--self-test", GUEST / "vmlinux").returncode == 153
@@ -109,14 +103,12 @@ def home() -> Iterator[Path]:
 
 def as_user(home: Path, path: str = os.environ["PATH"]) -> dict:
     env = {"PATH": f"{home}:{path}", "HOME": str(home), "TMPDIR": str(home / "tmp")}
-    return NOBODY | {"extra_groups": [os.stat("/dev/kvm").st_gid], "env": env, "cwd": home}
+    return nobody_with_kvm() | {"env": env, "cwd": home}
 
 
 @pytest.mark.linux
 def test_the_self_test_passes_for_an_ordinary_user_and_leaves_nothing(home, network):
-    done = subprocess.run(
-        ["sh", "-ec", example("doctor")], capture_output=True, text=True, timeout=3 * TIMEOUT, **as_user(home)
-    )
+    done = attempt("sh", "-ec", example("doctor"), timeout=3 * TIMEOUT, **as_user(home))
     assert done.returncode == 0, done.stdout + done.stderr
     passed = findings(done.stdout, "ok")
     assert {"KVM", "sandboxes", "bases", "user networking", "data over the network", "data in a clone's memory"} <= set(
@@ -139,8 +131,7 @@ def test_a_part_that_cannot_run_gives_status_2(home):
 @pytest.mark.linux
 @pytest.mark.long
 def test_the_self_test_notices_changed_data(home, network):
-    (home / "cat").write_text('#!/bin/sh\nbusybox cat "$@" | tr a b\n')
-    (home / "cat").chmod(0o755)
+    write_script(home / "cat", 'busybox cat "$@" | tr a b')
     sh("debugfs", "-w", "-f", "-", "guest/rootfs.img", input="cd bin\nrm cat\nwrite cat cat\n", cwd=home)
     (home / "guest/rootfs.img").touch()
     done = doctor("--self-test", vmm=home / "vmm", **as_user(home))

@@ -12,7 +12,6 @@ from engines import (
     SERVICE,
     STREAMS,
     Containerd,
-    call,
     check_streams,
     check_terminal,
     containerd_in,
@@ -20,7 +19,8 @@ from engines import (
     fetch,
     podman_with_image,
 )
-from harness import TIMEOUT, sh, wait_until
+from harness import TIMEOUT, attempt, sh, wait_until
+from harness.host import ip
 from harness.run import read_until
 
 pytestmark = pytest.mark.emulated
@@ -35,12 +35,12 @@ def folder(tmp_path_factory) -> Iterator[Path]:
 def test_podman(folder: Path, tmp_path: Path) -> None:
     podman = podman_with_image(folder, tmp_path, "--cgroup-manager", "cgroupfs")
     run = [*podman, "run", "--log-driver", "k8s-file", "-v", f"{tmp_path}:/data"]
-    check_streams(call(*run, "--rm", "-i", "--network", "none", IMAGE, "sh", "-c", STREAMS, input="fed"), tmp_path)
+    check_streams(attempt(*run, "--rm", "-i", "--network", "none", IMAGE, "sh", "-c", STREAMS, input="fed"), tmp_path)
 
     sh(*run, "-d", "--name", "service", "--network", "test", "--ip", "192.0.2.7", IMAGE, "sh", "-c", SERVICE)
     wait_until(lambda: "ready" in sh(*podman, "logs", "service"), "the service")
     assert fetch("192.0.2.7") == "served\n"
-    assert call(*podman, "exec", "service", "sh", "-c", "grep -q 192.0.2.7 /etc/hosts && exit 5").returncode == 5
+    assert attempt(*podman, "exec", "service", "sh", "-c", "grep -q 192.0.2.7 /etc/hosts && exit 5").returncode == 5
     check_terminal(*podman, "exec", "-it", "service", "sh")
     sh(*podman, "stop", "--time", int(TIMEOUT), "service")
     assert sh(*podman, "wait", "service") == "7\n" and sh(*podman, "logs", "service") == "ready\nterm\n"
@@ -67,16 +67,11 @@ def test_ctr(containerd: Containerd, tmp_path: Path) -> None:
         f"type=bind,src={tmp_path},dst=/data,options=rbind",
     ]
     check_streams(
-        call(*run, "--rm", IMAGE, "once", "sh", "-c", STREAMS.replace("cat >", "head -c3 >"), input="fed"), tmp_path
+        attempt(*run, "--rm", IMAGE, "once", "sh", "-c", STREAMS.replace("cat >", "head -c3 >"), input="fed"), tmp_path
     )
 
-    sh(
-        "ip",
-        "-batch",
-        "-",
-        input="netns add ctr\nlink add ctr up type veth peer name eth0 netns ctr\naddress add 203.0.113.1/24 dev ctr\n",
-    )
-    sh("ip", "-netns", "ctr", "-batch", "-", input="link set eth0 up\naddress add 203.0.113.2/24 dev eth0\n")
+    ip("netns add ctr", "link add ctr up type veth peer name eth0 netns ctr", "address add 203.0.113.1/24 dev ctr")
+    ip("link set eth0 up", "address add 203.0.113.2/24 dev eth0", inside="/run/netns/ctr")
     command = [*run, "--with-ns", "network:/run/netns/ctr", "--rm", IMAGE, "service", "sh", "-c", SERVICE]
     with subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as service:
         try:
@@ -99,7 +94,7 @@ def test_a_pod_through_crictl(containerd: Containerd, tmp_path: Path) -> None:
         "log_directory": str(tmp_path),
     }
     (tmp_path / "pod.json").write_text(json.dumps(pod | {"linux": {}}))
-    wait_until(lambda: call(*crictl, "pods").returncode == 0, "the CRI")
+    wait_until(lambda: attempt(*crictl, "pods").returncode == 0, "the CRI")
     pod_id = sh(*crictl, "runp", "--runtime", "vmm", tmp_path / "pod.json").strip()
 
     def start(name: str, script: str) -> str:
@@ -131,7 +126,7 @@ def test_a_pod_through_crictl(containerd: Containerd, tmp_path: Path) -> None:
 
     containerd.stop()
     containerd.start()
-    wait_until(lambda: call(*crictl, "pods").returncode == 0, "the CRI")
+    wait_until(lambda: attempt(*crictl, "pods").returncode == 0, "the CRI")
     assert sh(*crictl, "exec", service, "cat", "/data/page") == "served\n"
     check_terminal(*crictl, "exec", "-it", service, "sh")
     sh(*crictl, "stop", "--timeout", int(TIMEOUT), service)

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from harness import TIMEOUT, VMM, drive, small_guest
+from harness import VMM, attempt, drive, small_guest
 from snapshots import MIB, create_request, load_request, obey, pages_config, refused_merge
 
 pytestmark = pytest.mark.kvm
@@ -100,10 +99,7 @@ def test_nothing_is_written_over_another_vms_image(spawn, tmp_path):
     assert "a VM's image" in refused_merge("-o", disk, tmp_path / "base", tmp_path / "diff")
     assert "a VM's image" in spawn().api.refused("PUT", "/metrics", {"metrics_path": disk})
     (tmp_path / "root").mkdir()
-    command = [VMM, "image", "build", tmp_path / "root", disk]
-    assert (
-        "a VM's image" in subprocess.run(command, capture_output=True, text=True, check=False, timeout=TIMEOUT).stderr
-    )
+    assert "a VM's image" in attempt(VMM, "image", "build", tmp_path / "root", disk).stderr
     assert disk.read_bytes() == PRECIOUS
 
 
@@ -121,8 +117,7 @@ def test_no_line_is_added_to_a_kernel_or_an_image(spawn, config, tmp_path, secti
 def test_a_log_is_neither_the_config_file_nor_a_later_image(spawn, tmp_path):
     config = tmp_path / "vm.json"
     config.write_text("{}")
-    command = [VMM, "--no-api", "--config-file", config, "--log-path", config]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=TIMEOUT)
+    done = attempt(VMM, "--no-api", "--config-file", config, "--log-path", config)
     assert done.returncode == 1 and "in use as the config file" in done.stderr and config.read_text() == "{}"
 
     (tmp_path / "disk").write_bytes(PRECIOUS)
@@ -137,7 +132,7 @@ def test_a_jail_that_cannot_start_keeps_the_executable_that_was_in_it(tmp_path):
     (executable.parent / "run").touch()  # where the jail needs a folder
     shutil.copy(VMM, executable)
     flags = ["--id", "one", "--uid", "1234", "--gid", "1234", "--chroot-base-dir", tmp_path, "--exec-file", executable]
-    done = subprocess.run([VMM, "jail", *flags], capture_output=True, text=True, check=False, timeout=TIMEOUT)
+    done = attempt(VMM, "jail", *flags)
     assert done.returncode == 1 and "run" in done.stderr, done
     assert executable.read_bytes() == VMM.read_bytes()
 

@@ -1,13 +1,13 @@
 """What the guest's kernel offers to test suites and build tools. One guest serves all the tests."""
 
 import os
-import re
 import shutil
 import struct
 from collections.abc import Callable, Iterator
 
 import pytest
 from harness import BUILD, sh
+from harness.host import libraries
 from harness.run import output, private_names
 from images import write_files
 
@@ -26,7 +26,7 @@ def shell(tmp_path_factory) -> Iterator[Callable[[str], str]]:
     work = write_files(tmp_path_factory.mktemp("work"), {"i386": I386_PROGRAM, "tree/file": b"packed\n" * 10000})
     sh("mkfs.erofs", "--quiet", "-zlz4", work / "packed.img", work / "tree")
     shutil.copy(BUILD / "tests/guests/linux/features", work)
-    for path in [shutil.which("nft"), *re.findall(r"(/\S+) \(", sh("ldd", shutil.which("nft")))]:
+    for path in [shutil.which("nft"), *libraries(shutil.which("nft"))]:
         shutil.copy(path, work)
     os.chmod(work / "i386", 0o755)
     with private_names():

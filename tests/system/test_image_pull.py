@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, sh, wait_until
+from harness.host import write_script
 from images import Layout, Workshop, configuration, contents, digest, docker_save, oci, tar, workshop, write_files
 
 ADDRESS = "127.0.0.1:5000"
@@ -32,11 +33,7 @@ class Registry:
         (work / "registry.json").write_text(json.dumps(settings))
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen(["docker-registry", "serve", work / "registry.json"], **quiet)
-        write_files(
-            work.folder,
-            {"bin/skopeo": f'#!/bin/sh\necho $3 >>"$HOME/calls"\nexec {shutil.which("skopeo")} "$@"\n'.encode()},
-        )
-        (work / "bin/skopeo").chmod(0o755)
+        write_script(work / "bin/skopeo", f'echo $3 >>"$HOME/calls"; exec {shutil.which("skopeo")} "$@"')
         work.environment |= {"PATH": str(work / "bin"), "XDG_RUNTIME_DIR": str(work.folder)}
 
     def is_listening(self) -> bool:
@@ -150,11 +147,8 @@ def test_a_failed_pull_gives_the_cause_and_keeps_the_cache(work, registry):
 
 
 def test_what_a_killed_pull_left_is_removed(work):
-    write_files(
-        work.folder,
-        {"bin/skopeo": b'#!/bin/sh\n: >"${5#dir:}"\nexec /bin/sleep 600\n', "image.tar": tar(oci(version(1)))},
-    )
-    (work / "bin/skopeo").chmod(0o755)
+    write_script(work / "bin/skopeo", ': >"${5#dir:}"; exec /bin/sleep 600')
+    (work / "image.tar").write_bytes(tar(oci(version(1))))
     work.environment["PATH"] = str(work / "bin")
     with subprocess.Popen(["./vmm", "image", "pull", NAME], **work.options()) as process:
         wait_until(lambda: list(work.folder.glob(".cache/vmm/images/*.work/download")), "the download")

@@ -6,13 +6,12 @@ import resource
 import shutil
 import signal
 import stat
-import subprocess
 import termios
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import VMM, sh, small_guest, wait_until
+from harness import VMM, attempt, sh, small_guest, wait_until
 from jails import GID, UID, Jailed, assert_unprivileged, jail_base, jail_flags, namespace, refused, status
 
 DETACHED = [[], ["--new-pid-ns"], ["--daemonize"], ["--daemonize", "--new-pid-ns"]]
@@ -295,8 +294,7 @@ def test_bad_flags(flags, message):
 
 def test_it_needs_root(base):
     shutil.copy(VMM, base / "jailer")
-    command = [str(word) for word in (base / "jailer", *jail_flags(base))]
-    done = subprocess.run(command, user=UID, group=GID, capture_output=True, text=True, check=False)
+    done = attempt(base / "jailer", *jail_flags(base), user=UID, group=GID)
     assert done.returncode == 1 and "only root" in done.stderr
 
 

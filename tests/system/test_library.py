@@ -1,11 +1,10 @@
 """libvmm.a as an embedder meets it: its symbols, its header, and the programs of tests/library."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BUILD, REPOSITORY, TIMEOUT, sh, small_guest
+from harness import BUILD, REPOSITORY, TIMEOUT, attempt, sh, small_guest
 
 PROGRAMS = BUILD / "tests/library"
 HEADERS = REPOSITORY / "include"
@@ -95,8 +94,7 @@ def test_strict_c_and_cpp_link_every_function_with_only_liburing(tmp_path, compi
     ],
 )
 def test_embedding(guest, name):
-    command = [PROGRAMS / "test_embed", small_guest(guest), name]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=6 * TIMEOUT)
+    done = attempt(PROGRAMS / "test_embed", small_guest(guest), name, timeout=6 * TIMEOUT)
     assert done.returncode == 0 and f"OK ] {name}" in done.stdout, done.stdout + done.stderr
 
 

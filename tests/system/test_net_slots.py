@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, linux_config, sh, wait_until
+from harness.host import write_script
 from slots import GATEWAY, GUEST_ADDRESS, HOST_ADDRESS, Slots, private_slots
 
 
@@ -24,8 +25,7 @@ def traces(slots: Slots) -> tuple[list[str], list[str]]:
 
 def with_nft(folder: Path, script: str) -> dict[str, str]:
     """An environment in which that script runs in place of nft."""
-    (folder / "nft").write_text(f"#!/bin/sh\n{script}\n")
-    (folder / "nft").chmod(0o755)
+    write_script(folder / "nft", script)
     return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 

@@ -10,7 +10,8 @@ import sys
 import threading
 
 import pytest
-from harness import REPOSITORY, TIMEOUT, VMM, Api
+from harness import REPOSITORY, TIMEOUT, VMM, Api, attempt
+from harness.host import libraries
 
 DESCRIPTION = REPOSITORY / "api/openapi.yaml"
 PHASES = {"ANY_TIME": "any", "BEFORE_START": "before", "AFTER_START": "after", "IN_SANDBOX": "sandbox"}
@@ -74,7 +75,7 @@ def test_schemathesis_finds_nothing(network, tmp_path):
     root = tmp_path / "root"
     root.mkdir()
     shutil.copy(VMM, root / "vmm")
-    for library in re.findall(r"(/\S+) \(", subprocess.run(["ldd", VMM], capture_output=True, text=True).stdout):
+    for library in libraries(VMM):
         (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, root / library[1:])
 
@@ -92,7 +93,7 @@ def test_schemathesis_finds_nothing(network, tmp_path):
         command = [sys.executable, "-m", "schemathesis.cli", "run", DESCRIPTION, "--checks", checks]
         command += ["--url", f"http://127.0.0.1:{listener.getsockname()[1]}", "--phases", "examples,coverage,fuzzing"]
         command += ["--max-examples", "10", "--generation-deterministic", "--suppress-health-check", "all"]
-        done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True, timeout=10 * TIMEOUT)
+        done = attempt(*command, cwd=tmp_path, env={}, timeout=10 * TIMEOUT)
         assert done.returncode == 0, done.stdout + done.stderr
         assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 500
         assert api.get("/")["state"] == "Not started"

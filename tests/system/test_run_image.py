@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from harness.host import write_script
 from harness.run import call, output, private_names, refusal
 from images import busybox_layer, configuration, docker_save, member, tar
 
@@ -138,8 +139,7 @@ def test_a_bad_option_is_named(folder, line, message):
 
 
 def test_the_timeout_covers_a_pull(tmp_path):
-    (tmp_path / "skopeo").write_text("#!/bin/sh\nexec /bin/sleep 600\n")
-    (tmp_path / "skopeo").chmod(0o755)
+    write_script(tmp_path / "skopeo", "exec /bin/sleep 600")
     done = call("run", "--image", "localhost/app", "--timeout", "0.2", env={"PATH": tmp_path, "HOME": tmp_path})
     assert (done.returncode, done.stderr) == (124, b"vmm: --timeout: the image had not been pulled yet\n")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, TIMEOUT, make_tap, private_network, wait_until
+from harness.host import ip
 from harness.run import call, output, private_names, read_until, refusal, started
 from world import (
     HOST,
@@ -25,7 +26,6 @@ from world import (
     greeter,
     host_in_tunnel,
     host_on_ethernet,
-    ip,
     resolver,
     world,
 )

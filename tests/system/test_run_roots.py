@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, VMM, sh
+from harness.host import NOBODY, nobody_with_kvm
 from harness.run import output, refusal
 
 pytestmark = pytest.mark.linux
@@ -47,14 +48,13 @@ def installed() -> Iterator[Path]:
     shutil.copy("/bin/busybox", prefix / "root/bin/sh")
     (prefix / "root/etc/vmm/env").write_text("FROM_IMAGE=a=b\n")
     sh(VMM, "image", "build", prefix / "root", prefix / "share/vmm/rootfs.img")
-    sh("chown", "-R", "65534", prefix)
+    sh("chown", "-R", NOBODY, prefix)
     yield prefix
     shutil.rmtree(prefix)
 
 
 def test_an_installation_works_without_root_until_its_image_changes(installed):
-    nobody = {"user": 65534, "group": 65534, "extra_groups": [os.stat("/dev/kvm").st_gid]}
-    options = {"executable": installed / "bin/vmm", "cwd": installed, "env": {"TMPDIR": installed}, **nobody}
+    options = {"executable": installed / "bin/vmm", "cwd": installed, "env": {"TMPDIR": installed}} | nobody_with_kvm()
     output("template", "--memory", "64M", "template", **options)
     assert output("run", "--template", "template", "sh", "-c", "echo $FROM_IMAGE", **options) == "a=b\n"
     os.utime(installed / "share/vmm/rootfs.img", (0, 0))

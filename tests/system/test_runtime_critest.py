@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from engines import DEBIAN, Containerd, containerd_in, engine_folder
 from harness import BUILD, sh, wait_until
+from harness.host import libraries
 from images import Layout, Member, configuration, hard_link, member, tar
 
 pytestmark = [pytest.mark.emulated, pytest.mark.long]
@@ -42,12 +43,12 @@ def script(name: str, text: str) -> Member:
 def stand_in_root() -> bytes:
     """Does what the cases ask of BusyBox, nginx, Apache and the image nonewprivs."""
     busybox = DEBIAN / "bin/busybox"  # the shell of the static one would not look at a masked /bin/ls
-    libraries = set(re.findall(r"/\S+(?= \()", sh("ldd", busybox, "/usr/bin/id", "/usr/bin/ipcs")))
-    folders = {folder for path in libraries for folder in Path(path).parents[:-1]}
+    shared = libraries(busybox, "/usr/bin/id", "/usr/bin/ipcs")
+    folders = {folder for path in shared for folder in Path(path).parents[:-1]}
     return tar(
         [
             *(member(str(path).lstrip("/"), None) for path in [*sorted(folders), "bin", "etc", "var", "var/run"]),
-            *(member(path.lstrip("/"), Path(path).read_bytes()) for path in libraries),
+            *(member(path.lstrip("/"), Path(path).read_bytes()) for path in shared),
             member("tmp", None, mode=0o1777),
             member("bin/busybox", busybox.read_bytes()),
             *(hard_link(f"bin/{name}", "bin/busybox") for name in sh(busybox, "--list").split() if name != "busybox"),

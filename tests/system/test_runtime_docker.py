@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from engines import DEBIAN, SERVICE, STREAMS, call, check_streams, check_terminal, containerd_in, daemon, engine_folder
-from harness import TIMEOUT, sh, wait_until
+from engines import DEBIAN, SERVICE, STREAMS, check_streams, check_terminal, containerd_in, daemon, engine_folder
+from harness import TIMEOUT, attempt, sh, wait_until
 from name_server import ANSWER, ASK_BY_TCP, name_server
 
 pytestmark = [pytest.mark.emulated, pytest.mark.long]
@@ -39,7 +39,7 @@ def dockerd(tmp_path_factory) -> Iterator[None]:
 
 def test_streams_and_a_volume(tmp_path: Path) -> None:
     command = [*RUN, "--rm", "-i", "--init", "-v", f"{tmp_path}:/data", "busybox", "sh", "-c", STREAMS]
-    check_streams(call(*command, input="fed"), tmp_path)
+    check_streams(attempt(*command, input="fed"), tmp_path)
 
 
 def test_a_service(tmp_path: Path) -> None:
@@ -72,10 +72,10 @@ def test_a_service(tmp_path: Path) -> None:
 
 
 def test_failures() -> None:
-    done = call(*RUN, "--rm", "--network", "host", "busybox", "true")
+    done = attempt(*RUN, "--rm", "--network", "host", "busybox", "true")
     assert done.returncode == 125 and "a VM cannot use the host's network namespace" in done.stderr, done
-    done = call(*RUN, "--rm", "--network", "none", "busybox", "nope")
+    done = attempt(*RUN, "--rm", "--network", "none", "busybox", "nope")
     assert done.returncode == 127 and "executable file not found" in done.stderr, done
-    done = call(*RUN, "--name", "hungry", "--network", "none", "-m", "16m", "busybox", "tail", "/dev/zero")
+    done = attempt(*RUN, "--name", "hungry", "--network", "none", "-m", "16m", "busybox", "tail", "/dev/zero")
     assert (done.returncode, sh(*DOCKER, "inspect", "-f", "{{.State.OOMKilled}}", "hungry")) == (137, "true\n")
     sh(*DOCKER, "rm", "hungry")

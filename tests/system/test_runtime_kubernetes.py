@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from engines import IMAGE, SERVICE, call, containerd_in, daemon, engine_folder
-from harness import BUILD, REPOSITORY, TIMEOUT, sh
+from engines import IMAGE, SERVICE, containerd_in, daemon, engine_folder
+from harness import BUILD, REPOSITORY, TIMEOUT, attempt, sh
 from harness.run import read_until
 
 pytestmark = [pytest.mark.emulated, pytest.mark.long]
@@ -195,7 +195,7 @@ def test_a_deployment(cluster: Cluster) -> None:
 
     # The container with no limit has room of its own: the settings' 128 MiB.
     script = "wget -qO- 127.0.0.1:8080/page; cat; grep MemTotal /proc/meminfo; exit 5"
-    done = call(*cluster.kubectl, "exec", "-i", name, "-c", "private", "--", "sh", "-c", script, input="fed\n")
+    done = attempt(*cluster.kubectl, "exec", "-i", name, "-c", "private", "--", "sh", "-c", script, input="fed\n")
     assert (done.returncode, done.stdout.split()[:2]) == (5, ["served", "fed"]), done
     assert int(done.stdout.split()[3]) > (64 + 128) * 1024
 

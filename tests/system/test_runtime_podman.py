@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from engines import DEBIAN, IMAGE, SERVICE, STREAMS, call, check_streams, daemon, engine_folder, podman_with_image
-from harness import TIMEOUT, VMM, mounted, sh, wait_until
+from engines import DEBIAN, IMAGE, SERVICE, STREAMS, check_streams, daemon, engine_folder, podman_with_image
+from harness import TIMEOUT, VMM, attempt, mounted, sh, wait_until
 
 pytestmark = [pytest.mark.emulated, pytest.mark.long]
 
@@ -111,7 +111,7 @@ def check_limit(podman: list[object], limit_file: str) -> None:
 def test_rootless(folder: Path, home: Path) -> None:
     podman = podman_with_image(folder, home, "--cgroup-manager", "cgroupfs", under=AS_USER)
     run = [*podman, "run", "--log-driver", "k8s-file", "--rm", "-i", "--network", "none", "-v", f"{home}:/data", IMAGE]
-    check_streams(call(*run, "sh", "-c", STREAMS, input="fed"), home)
+    check_streams(attempt(*run, "sh", "-c", STREAMS, input="fed"), home)
     assert (home / "input").stat().st_uid == USER
 
     name = start_service(podman, "-p", "127.0.0.1:8000:8080", "-v", f"{home}:/data")

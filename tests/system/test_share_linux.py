@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 from harness import VMM, Linux, drive, linux_config, mounted, sh, wait_until
+from harness.host import NOBODY, nobody_with_kvm
 
 from devices import MIB, share
 
 pytestmark = pytest.mark.linux
 
-NOBODY = 65534
 LIMIT = ["prlimit", "--nofile=160"]
 
 
@@ -63,7 +63,7 @@ def test_a_vmm_that_is_not_root_keeps_owners_in_attributes(boot_linux, folder: P
     for key in "kernel_image_path", "initrd_path":
         source[key] = shutil.copy(source[key], folder)
     (folder / "vm.json").write_text(json.dumps(config))
-    user = {"user": NOBODY, "group": NOBODY, "extra_groups": [os.stat("/dev/kvm").st_gid], "cwd": folder}
+    user = nobody_with_kvm() | {"cwd": folder}
     flags = ["--config-file", folder / "vm.json"]
     guest = boot_linux(None, flags, api=False, binary=shutil.copy(VMM, folder), prefix=LIMIT, **user)
     guest.wait_ready()

@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from harness import private_network, sh
+from harness import private_network
+from harness.host import ip
 
 PORT, OTHER_PORT, LATE_PORT = 7000, 7001, 7002
 STRAYS = 30
@@ -32,10 +33,6 @@ ZONE = {
 }
 A, CNAME, AAAA = 1, 5, 28
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
-
-
-def ip(*commands: str, inside: str | None = None) -> None:
-    sh(*(["nsenter", f"--net={inside}"] if inside else []), "ip", "-batch", "-", input="\n".join(commands) + "\n")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from .api import Api
 from .config import BUILD, GUEST, REPOSITORY, VMM, drive, small_config, small_guest
-from .host import HOST_KERNEL, TIMEOUT, cpu_seconds, make_tap, mounted, private_network, sh, wait_until
+from .host import HOST_KERNEL, TIMEOUT, attempt, cpu_seconds, make_tap, mounted, private_network, sh, wait_until
 from .linux import LINUX_ARGS, Linux, linux_config
 from .vmm import Vmm
 
@@ -17,6 +17,7 @@ __all__ = [
     "Api",
     "Linux",
     "Vmm",
+    "attempt",
     "cpu_seconds",
     "drive",
     "linux_config",
