@@ -1,11 +1,11 @@
 """What the tests of the devices share."""
 
 import json
-import re
 from collections import Counter
 from pathlib import Path
 
 from harness import Vmm
+from harness.process import status
 
 MIB = 1 << 20
 
@@ -15,7 +15,7 @@ AWAIT_PMEM = "until [ -e /dev/pmem0 ]; do usleep 50000; done"
 
 def memory_bytes(vm: Vmm, kind: str = "RssAnon") -> int:
     """One of the sizes in /proc/PID/status."""
-    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{vm.pid}/status").read_text())[1])
+    return 1024 * int(status(vm.pid)[kind][0])
 
 
 def descriptors(vm: Vmm) -> int:

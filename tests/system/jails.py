@@ -1,4 +1,4 @@
-"""Starts VMMs in jails, and looks at processes from outside."""
+"""Starts VMMs in jails."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness import VMM, Api, Linux, Vmm, attempt, sh, wait_until
+from harness.process import status, threads
 
 UID, GID = 61001, 61002
 CLONE_NEWNS = 0x20000
@@ -97,22 +98,6 @@ def jail_base() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="jails-") as folder, private_mounts():
         sh("mount", "--make-shared", "-t", "tmpfs", "-o", "nodev,nosuid", "jails", folder)
         yield Path(folder)
-
-
-def status(pid: int) -> dict[str, list[str]]:
-    """/proc's status of a process or a thread."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
-
-
-def threads(pid: int) -> dict[int, str]:
-    """The names of the threads that the process made itself. KVM and io_uring add their own, which run no user code."""
-    names = {int(task.name): (task / "comm").read_text().strip() for task in Path(f"/proc/{pid}/task").iterdir()}
-    return {tid: name for tid, name in names.items() if not name.startswith(("kvm-", "iou-"))}
-
-
-def namespace(pid: int | str, kind: str) -> str:
-    return os.readlink(f"/proc/{pid}/ns/{kind}")
 
 
 def assert_unprivileged(pid: int) -> None:

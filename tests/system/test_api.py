@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-import os
 import signal
 import socket
 import subprocess
 
 import pytest
 from harness import TIMEOUT, VMM, Api, attempt, drive, make_tap, small_config, small_guest, wait_until
+
+from devices import descriptors
 
 MACHINE = b'{"vcpu_count": 2, "mem_size_mib": 64}'
 BUCKET = {"size": 1000, "one_time_burst": None, "refill_time": 100}
@@ -100,11 +101,11 @@ def test_idle_and_stalled_clients_hold_nobody_up(vm, dial):
 
 
 def test_a_client_that_leaves_changes_nothing_and_leaks_nothing(vm, dial):
-    before = len(os.listdir(f"/proc/{vm.pid}/fd"))
+    before = descriptors(vm)
     for length in len(MACHINE) + 1, 10**6:
         dial(put_machine(f"Content-Length: {length}") + MACHINE).close()
     assert status_of(dial(b"GET / HTTP/1.0\r\n\r\n")) == 200
-    wait_until(lambda: len(os.listdir(f"/proc/{vm.pid}/fd")) == before, "the connections to be closed")
+    wait_until(lambda: descriptors(vm) == before, "the connections to be closed")
     assert vm.api.get("/machine-config")["vcpu_count"] == 1
 
 

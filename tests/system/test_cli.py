@@ -1,5 +1,6 @@
 """Flags, signals, exit statuses, and the subcommand snapshot."""
 
+import ctypes
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, VMM, drive, sh, small_config, wait_until
+from harness.process import thread_named
 
 
 def run(*words, name="vmm", **options) -> subprocess.CompletedProcess:
@@ -131,13 +133,10 @@ def test_the_guests_end_removes_the_sockets(spawn):
 
 @pytest.mark.kvm
 def test_a_fault_on_a_vcpu_thread_is_cleaned_up_by_the_main_one(spawn):
-    import ctypes
-
     vm = spawn(small_config(vsock={"guest_cid": 3, "uds_path": "vsock"}))
     vm.expect("UP")
     vm.api.get("/")
-    (vcpu,) = (task for task in Path(f"/proc/{vm.pid}/task").iterdir() if "fc_vcpu 0" in (task / "comm").read_text())
-    assert ctypes.CDLL(None).tgkill(vm.pid, int(vcpu.name), signal.SIGBUS) == 0
+    assert ctypes.CDLL(None).tgkill(vm.pid, thread_named(vm.pid, "fc_vcpu 0"), signal.SIGBUS) == 0
     assert vm.wait() == 149 and 'SIGBUS on the thread "fc_vcpu 0"' in vm.stderr
     assert not any(path.is_socket() for path in vm.dir.iterdir())
 

@@ -16,8 +16,11 @@ from pathlib import Path
 import pytest
 from harness import Vmm, drive, make_tap, mounted, small_config, wait_until
 from harness.host import more_huge_pages
+from harness.process import memory_layers
 from network import interface
 from snapshots import MIB, assert_same_memory, fault_handler, obey, pages_config
+
+from devices import descriptors, memory_bytes
 
 pytestmark = pytest.mark.kvm
 
@@ -75,22 +78,11 @@ def fork(spawn):
 
 def layers(vm: Vmm) -> dict[int, int]:
     """The bytes in each of its files of memory, by inode."""
-    links = [link for link in Path(f"/proc/{vm.pid}/fd").iterdir() if "guest's memory" in read_link(link)]
-    return {link.stat().st_ino: link.stat().st_blocks * 512 for link in links}
-
-
-def read_link(link: Path) -> str:
-    with contextlib.suppress(FileNotFoundError):
-        return os.readlink(link)
-    return ""
+    return {link.stat().st_ino: link.stat().st_blocks * 512 for link in memory_layers(vm.pid)}
 
 
 def mappings(vm: Vmm) -> int:
     return len(Path(f"/proc/{vm.pid}/maps").read_text().splitlines())
-
-
-def anonymous_mib(vm: Vmm) -> float:
-    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{vm.pid}/status").read_text())[1]) / 1024
 
 
 @contextlib.contextmanager
@@ -164,21 +156,16 @@ def test_no_side_sees_another_ones_writes(spawn, fork, tmp_path):
 def test_children_of_separate_forks_share_memory(boot, fork):
     parent = boot(config(mib=32))
     tell(parent, "w")
-    assert anonymous_mib(parent) > 32
+    assert memory_bytes(parent) > 32 * MIB
     first = fork(parent)
     tell(parent, "b")
     second = fork(parent)
     for vm in parent, first, second:
         tell(vm, "v")
-        assert anonymous_mib(vm) < 2
+        assert memory_bytes(vm) < 2 * MIB
     files = layers(parent) | layers(first) | layers(second)
     assert 32 * MIB < sum(files.values()) < 36 * MIB
-    with (
-        open(
-            next(link for link in Path(f"/proc/{first.pid}/fd").iterdir() if "guest's" in read_link(link)), "r+b", 0
-        ) as layer,
-        pytest.raises(PermissionError),
-    ):
+    with open(memory_layers(first.pid)[0], "r+b", 0) as layer, pytest.raises(PermissionError):
         layer.write(b"x")
 
 
@@ -224,9 +211,8 @@ def test_a_failed_fork_leaves_the_parent_unharmed(boot, spawn, fork, tmp_path):
         child = spawn(None, FORKS)
         tell(parent, "w", "b", "l")
         fork(parent).close()
-        descriptors = Path(f"/proc/{parent.pid}/fd")
         wait_until(lambda: parent.api.get("/"), "the API")
-        count = len(os.listdir(descriptors))
+        count = descriptors(parent)
 
         usual = resource.prlimit(parent.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(parent.pid, resource.RLIMIT_FSIZE, (16 * MIB, usual[1]))
@@ -261,7 +247,7 @@ def test_a_failed_fork_leaves_the_parent_unharmed(boot, spawn, fork, tmp_path):
         child.api.put("/snapshot/load", request(parent))
         tell(child, "v")
         tell(parent, "v")
-        assert len(os.listdir(descriptors)) - len(layers(parent)) <= count
+        assert descriptors(parent) - len(layers(parent)) <= count
 
 
 @pytest.mark.parametrize("track", [False, True])

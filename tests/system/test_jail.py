@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from harness import VMM, attempt, sh, small_guest, wait_until
-from jails import GID, UID, Jailed, assert_unprivileged, jail_base, jail_flags, namespace, refused, status
+from harness.process import namespace, status
+from jails import GID, UID, Jailed, assert_unprivileged, jail_base, jail_flags, refused
 
 DETACHED = [[], ["--new-pid-ns"], ["--daemonize"], ["--daemonize", "--new-pid-ns"]]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, drive, linux_config, make_tap, private_network, sh, small_config
-from jails import GID, UID, JailedLinux, assert_unprivileged, jail_base, namespace, status, threads
+from harness.process import namespace, status, thread_named, threads
+from jails import GID, UID, JailedLinux, assert_unprivileged, jail_base
 
 METADATA = {"network_interfaces": ["net"], "ipv4_address": "169.254.77.77"}
 NET = {"iface_id": "net", "host_dev_name": "tap0"}
@@ -108,10 +109,6 @@ def aim(registers: ctypes.Array, number: int, *arguments: int) -> ctypes.Array:
     changed[RIP], changed[ORIG_RAX], changed[RAX] = registers[RIP] - 2, -1, number
     changed[RDI], changed[RSI], changed[RDX] = (*arguments, 0, 0, 0)[:3]
     return changed
-
-
-def thread_named(pid: int, name: str) -> int:
-    return next(tid for tid, found in threads(pid).items() if found == name)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import select
 import struct
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, Vmm, small_config
+from harness.process import status, thread_named
 from snapshots import StateFile
 
 pytestmark = pytest.mark.kvm
@@ -91,8 +91,7 @@ def test_a_guest_that_was_promised_more_address_bits_is_refused(spawn, saved, tm
     bits = leaf[12]
     leaf[12] = bits + 1
     request = {"snapshot_path": file.save(tmp_path / "state"), "mem_file_path": saved / "memory"}
-    status, reply = spawn().api.call("PUT", "/snapshot/load", request)
-    assert status == 400 and f"{bits + 1} physical address bits (it has {bits})" in reply["fault_message"]
+    assert f"{bits + 1} physical address bits (it has {bits})" in spawn().api.refused("PUT", "/snapshot/load", request)
 
 
 def test_the_power_off_check_does_not_start_itself_again(spawn):
@@ -102,8 +101,7 @@ def test_the_power_off_check_does_not_start_itself_again(spawn):
         fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, 4096)
         vm = spawn(small_config("sleeper", "", vcpus=2), stdout=output)
         assert select.select([console], [], [], TIMEOUT)[0]
-        tasks = Path(f"/proc/{vm.pid}/task").iterdir()
-        (first,) = (task for task in tasks if (task / "comm").read_text() == "fc_vcpu 0\n")
+        first = thread_named(vm.pid, "fc_vcpu 0")
         time.sleep(2.5)
-        sleeps = int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", (first / "status").read_text())[1])
+        sleeps = int(status(first)["voluntary_ctxt_switches"][0])
         assert vm.process.poll() is None and sleeps < 200 * (time.perf_counter() - vm.began)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import Linux, cpu_seconds, linux_config, make_tap, private_network, sh, wait_until
+from harness.process import status, thread_named
 from network import GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, metrics, transfer
 
 MIB = 1 << 20
@@ -58,8 +59,8 @@ def flood(count: int) -> None:
 
 
 def io_thread_wakeups(pid: int) -> int:
-    task = next(task for task in Path(f"/proc/{pid}/task").iterdir() if "io" in (task / "comm").read_text())
-    return sum(int(line.split()[1]) for line in (task / "status").read_text().splitlines() if "ctxt_switches" in line)
+    seen = status(thread_named(pid, "vmm_io"))
+    return int(seen["voluntary_ctxt_switches"][0]) + int(seen["nonvoluntary_ctxt_switches"][0])
 
 
 def assert_sleeps_through_a_flood(guest: Linux) -> None:

@@ -1,13 +1,13 @@
 """A refused request changes nothing: not the configuration, not what the process holds, and not the user's files."""
 
 import fcntl
-import os
 import shutil
 import socket
 from pathlib import Path
 
 import pytest
 from harness import drive, make_tap, small_config, small_guest
+from harness.process import open_files
 
 LATE_VSOCK = {"guest_cid": 3, "uds_path": "absent/vsock"}  # passes every check, and is the last thing to be opened
 LIMITER = {"ops": {"size": 10, "refill_time": 10}}
@@ -28,7 +28,7 @@ def is_locked(path: Path) -> bool:
 
 def everything(vm) -> dict:
     config = vm.api.get("/vm/config")
-    links = (os.readlink(link) for link in Path(f"/proc/{vm.pid}/fd").iterdir())
+    links = open_files(vm.pid).values()
     held = [target for target in links if "eventfd" not in target]  # the log keeps one from its first file on
     files = [path for path in vm.dir.iterdir() if path.name not in ("console", "stderr")]
     return {

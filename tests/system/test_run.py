@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, TIMEOUT, wait_until
+from harness.process import open_files, status, threads
 from harness.run import call, output, private_names, read_until, refusal, started
 
 pytestmark = pytest.mark.linux
@@ -269,13 +270,8 @@ def test_running_out_of_memory_ends_only_the_command(clone):
 def test_nothing_is_left_after_kill_9(clone, tmp_path):
     with started(*clone, "sh", "-c", "echo ready; sleep 1000", cwd=tmp_path, env={"TMPDIR": tmp_path}) as process:
         read_until(process.stdout.fileno(), b"ready")
-        opened = [os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
-        assert any(name.startswith(str(tmp_path)) for name in opened)
-        assert all(
-            "Seccomp:\t2" in path.read_text()
-            for path in Path(f"/proc/{process.pid}/task").glob("*/status")
-            if "Name:\tkvm" not in path.read_text()
-        )
+        assert any(name.startswith(str(tmp_path)) for name in open_files(process.pid).values())
+        assert {status(tid)["Seccomp"][0] for tid in threads(process.pid)} == {"2"}
         assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
     assert list(tmp_path.iterdir()) == []
 

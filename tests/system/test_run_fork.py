@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import VMM, make_tap, sh, wait_until
+from harness.process import memory_layers
 from harness.run import call, output, private_names, read_until, refusal, started
 from manual import example
 from sandboxes import SMALL, listed, plain_template
@@ -44,8 +45,7 @@ def await_log(name: str, expected: str) -> None:
 
 
 def layers(name: str) -> set[int]:
-    links = Path(f"/proc/{listed()[name]['pid']}/fd").iterdir()
-    return {link.stat().st_ino for link in links if "guest's memory" in os.readlink(link)}
+    return {link.stat().st_ino for link in memory_layers(listed()[name]["pid"])}
 
 
 @linux

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, TIMEOUT, VMM, sh, wait_until
+from harness.process import namespace
 from harness.run import call, output, read_until, started
-from jails import GID, UID, assert_unprivileged, jail_base, jail_flags, namespace, refused
+from jails import GID, UID, assert_unprivileged, jail_base, jail_flags, refused
 from manual import example
 from sandboxes import SMALL
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import BUILD, TIMEOUT, Vmm, cpu_seconds, sh, small_config, small_guest
+from harness.process import threads
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Timed(Vmm):
 
     def host_cpu_seconds(self) -> float:
         """Of all threads but the vCPUs, whose time is the guest's."""
-        vcpus = [task for task in Path(f"/proc/{self.pid}/task").iterdir() if "vcpu" in read_or_empty(task / "comm")]
+        vcpus = [Path(f"/proc/{self.pid}/task/{tid}") for tid, name in threads(self.pid).items() if "vcpu" in name]
         return cpu_seconds(self.pid) - sum(int((task / "schedstat").read_text().split()[0]) for task in vcpus) / 1e9
 
     def anonymous_kib(self, below_mib: float = float("inf")) -> int:
@@ -81,14 +82,6 @@ class Timed(Vmm):
         smaps = Path(f"/proc/{self.pid}/smaps").read_text()
         mappings = re.findall(r"^Size: +(\d+).*?^Anonymous: +(\d+)", smaps, re.M | re.S)
         return sum(int(used) for size, used in mappings if int(size) < below_mib * 1024)
-
-
-def read_or_empty(path: Path) -> str:
-    """io_uring's worker threads come and go."""
-    try:
-        return path.read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return ""
 
 
 def meminfo_kib(text: str, name: str) -> int:

@@ -6,12 +6,12 @@ import itertools
 import os
 import statistics
 import time
-from pathlib import Path
 
 from harness import drive, small_config
 from harness.disk import BURST, OK, T_FLUSH, DiskGuest, pattern
+from harness.process import status, threads
 
-from .core import Benchmark, Subject, Timed, host_memory_kib, meminfo_kib, read_or_empty
+from .core import Benchmark, Subject, Timed, host_memory_kib
 from .disk import LOADS
 from .start import restore, template
 
@@ -74,11 +74,7 @@ def tenfold(subject: Subject) -> dict:
 
 def resources(pid: int) -> tuple[int, int, int]:
     """Descriptors, threads of the VMM's own, and anonymous KiB."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    threads = [
-        task for task in Path(f"/proc/{pid}/task").iterdir() if not read_or_empty(task / "comm").startswith("iou-")
-    ]
-    return len(os.listdir(f"/proc/{pid}/fd")), len(threads), meminfo_kib(status, "RssAnon")
+    return len(os.listdir(f"/proc/{pid}/fd")), len(threads(pid)), int(status(pid)["RssAnon"][0])
 
 
 def soak_round(subject: Subject, veteran: DiskGuest, seed: int) -> None:
