@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import VMM, Linux, Vmm, private_network
+from harness.run import private_names
 
 
 def closing_factory(kind: type[Vmm]) -> Iterator[Callable[..., Vmm]]:
@@ -55,6 +56,13 @@ def network() -> Iterator[None]:
     """The test runs in a network namespace of its own."""
     with private_network():
         yield
+
+
+@pytest.fixture
+def sockets() -> Iterator[Path]:
+    """The folder of the named VMs, which are the test's own and are stopped after it."""
+    with private_names() as folder:
+        yield folder
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,10 +1,12 @@
 """What the tests of the devices share."""
 
 import json
+import socket
+import sys
 from collections import Counter
 from pathlib import Path
 
-from harness import Vmm
+from harness import TIMEOUT, Vmm
 from harness.process import status
 
 MIB = 1 << 20
@@ -33,3 +35,27 @@ def counters(vm: Vmm, metrics: Path, group: str) -> Counter:
 
 def share(path: Path, name: str = "a", **more) -> dict:
     return {"id": name, "path_on_host": str(path), **more}
+
+
+def receive(connection: socket.socket, length: int = sys.maxsize) -> bytes:
+    """That many bytes, or up to the end."""
+    data = bytearray()
+    while len(data) < length and (more := connection.recv(min(length - len(data), MIB))):
+        data += more
+    return bytes(data)
+
+
+def vsock_dial(path: Path, port: int, early: bytes = b"") -> socket.socket:
+    """Asks for a port of the guest's, and does not wait for the answer."""
+    client = socket.socket(socket.AF_UNIX)
+    client.connect(str(path))
+    client.settimeout(TIMEOUT)
+    client.sendall(b"CONNECT %d\n%s" % (port, early))
+    return client
+
+
+def confirmed(client: socket.socket) -> socket.socket:
+    """Takes the answer to vsock_dial, which must be yes."""
+    line = receive(client, len("OK 1073741824\n"))
+    assert line.startswith(b"OK ") and line.endswith(b"\n"), line
+    return client

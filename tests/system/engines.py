@@ -69,8 +69,8 @@ def check_terminal(*command: object) -> None:
             os.close(slave)
 
 
-def fetch(address: str) -> str:
-    return sh("busybox", "wget", "-Yoff", "-qO-", f"http://{address}:8080/page")
+def fetch(address: str, port: int = 8080, page: str = "page") -> str:
+    return sh("busybox", "wget", "-Yoff", "-qO-", f"http://{address}:{port}/{page}")
 
 
 def bridge(name: str, subnet: str) -> str:

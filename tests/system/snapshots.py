@@ -117,6 +117,15 @@ def extents(path: Path) -> Iterator[tuple[int, int]]:
                 raise
 
 
+def overlay(source: Path, target: Path) -> None:
+    """Merges by the holes, as Firecracker's rebase-snap and snapshot-editor do."""
+    with open(source, "rb") as reader, open(os.open(target, os.O_WRONLY | os.O_CREAT), "wb") as writer:
+        writer.truncate(source.stat().st_size)
+        for start, end in extents(source):
+            writer.seek(start)
+            assert os.sendfile(writer.fileno(), reader.fileno(), start, end - start) == end - start
+
+
 def data_bytes(path: Path) -> int:
     return sum(end - start for start, end in extents(path))
 

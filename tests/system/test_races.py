@@ -1,10 +1,11 @@
 """The whole executable under ThreadSanitizer, with every kind of thread busy at once."""
 
 import json
-import socket
 
 import pytest
-from harness import BUILD, TIMEOUT, drive, linux_config, make_tap
+from harness import BUILD, drive, linux_config, make_tap
+
+from devices import vsock_dial
 
 pytestmark = pytest.mark.linux
 
@@ -49,10 +50,7 @@ def test_the_api_against_a_busy_guest(boot_linux, network, tmp_path):
         vm.api.patch("/balloon", {"amount_mib": turn % 2})
         vm.api.get("/balloon/statistics")
         vm.api.action("FlushMetrics")
-        with socket.socket(socket.AF_UNIX) as client:
-            client.settimeout(TIMEOUT)
-            client.connect(str(tmp_path / "vsock"))
-            client.sendall(b"CONNECT 9\n")
+        with vsock_dial(tmp_path / "vsock", 9) as client:
             assert client.recv(1) == b""
         vm.api.snapshot(tmp_path / "state", tmp_path / "memory", snapshot_type="Diff" if turn else "Full")
         vm.api.resume()

@@ -8,13 +8,10 @@ from pathlib import Path
 import pytest
 from harness import drive, make_tap, small_config, small_guest
 from harness.process import open_files
+from network import interface
 
 LATE_VSOCK = {"guest_cid": 3, "uds_path": "absent/vsock"}  # passes every check, and is the last thing to be opened
 LIMITER = {"ops": {"size": 10, "refill_time": 10}}
-
-
-def interface(iface_id: str = "net", tap: str = "tap0", **more) -> dict:
-    return {"iface_id": iface_id, "host_dev_name": tap, **more}
 
 
 def is_locked(path: Path) -> bool:
@@ -141,12 +138,12 @@ def test_refusals_before_the_start(vm):
             ("PATCH", "/machine-config", {"vcpu_count": 3, "smt": True}, "smt"),
             ("PUT", "/drives/disk", drive("taken"), "is locked"),
             ("PUT", "/drives/new", drive("spare", "new", direct=True, ephemeral=True), "direct"),
-            ("PUT", "/network-interfaces/net", interface(tap="lo"), "another kind of device"),
+            ("PUT", "/network-interfaces/eth0", interface(tap="lo"), "another kind of device"),
             ("PUT", "/network-interfaces/new", interface("new", "new", guest_mac="x"), "guest_mac"),
             ("PUT", "/vsock", LATE_VSOCK, "uds_path"),
             ("PUT", "/vsock", {"guest_cid": 3, "uds_path": "spare"}, "not a socket"),
             ("PUT", "/balloon", {"amount_mib": 999, "deflate_on_oom": False}, "amount_mib"),
-            ("PUT", "/mmds/config", {"network_interfaces": ["net", "absent"]}, "absent"),
+            ("PUT", "/mmds/config", {"network_interfaces": ["eth0", "absent"]}, "absent"),
             ("PUT", "/logger", {"log_path": "log", "level": "loud"}, "level"),
             ("PUT", "/metrics", {"metrics_path": "metrics", "properties": {"a": 1}}, "properties"),
             ("PUT", "/snapshot/load", {"snapshot_path": "absent", "mem_file_path": "absent"}, "snapshot"),
@@ -180,8 +177,8 @@ def test_refusals_after_the_start(vm):
             ("PATCH", "/drives/disk", {"drive_id": "disk", "path_on_host": "spare", "rate_limiter": wrong}, "refill"),
             (
                 "PATCH",
-                "/network-interfaces/net",
-                {"iface_id": "net", "rx_rate_limiter": LIMITER, "tx_rate_limiter": wrong},
+                "/network-interfaces/eth0",
+                {"iface_id": "eth0", "rx_rate_limiter": LIMITER, "tx_rate_limiter": wrong},
                 "refill",
             ),
             ("PATCH", "/balloon", {"amount_mib": 1}, "driver"),

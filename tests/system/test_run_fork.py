@@ -2,13 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
 from harness import VMM, make_tap, sh, wait_until
 from harness.process import memory_layers
-from harness.run import call, output, private_names, read_until, refusal, started
+from harness.run import call, output, read_until, refusal, started
 from manual import example
 from sandboxes import SMALL, listed, plain_template
 
@@ -23,12 +21,6 @@ CHURN = """while [ ! -e stop ]; do
     head -c 200000 /dev/urandom >data; md5sum data >sum; sync; echo 1 >/proc/sys/vm/drop_caches
     md5sum -cs sum || exit 1; echo >>rounds
 done"""
-
-
-@pytest.fixture
-def sockets() -> Iterator[Path]:
-    with private_names() as folder:
-        yield folder
 
 
 @pytest.fixture

@@ -3,22 +3,16 @@
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, VMM, sh, wait_until
-from harness.run import call, output, private_names, read_until, refusal, started
+from harness.run import call, output, read_until, refusal, started
 from manual import example
 from sandboxes import files_below, freeze, listed, plain_template
 
 pytestmark = pytest.mark.linux
-
-
-@pytest.fixture
-def sockets() -> Iterator[Path]:
-    with private_names() as folder:
-        yield folder
 
 
 @pytest.fixture

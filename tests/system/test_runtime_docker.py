@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from engines import DEBIAN, SERVICE, STREAMS, check_streams, check_terminal, containerd_in, daemon, engine_folder
+from engines import DEBIAN, SERVICE, STREAMS, check_streams, check_terminal, containerd_in, daemon, engine_folder, fetch
 from harness import TIMEOUT, attempt, sh, wait_until
 from name_server import ANSWER, ASK_BY_TCP, name_server
 
@@ -47,7 +47,7 @@ def test_a_service(tmp_path: Path) -> None:
     run = [*RUN, "--network", "test", "--dns", "192.0.2.1"]
     sh(*run, "-d", "--name", "service", "-m", "64m", "-p", "127.0.0.1:8000:8080", "busybox", "sh", "-c", SERVICE)
     wait_until(lambda: "ready" in sh(*DOCKER, "logs", "service"), "the service")
-    assert sh("busybox", "wget", "-Yoff", "-qO-", "http://127.0.0.1:8000/page") == "served\n"
+    assert fetch("127.0.0.1", 8000) == "served\n"
     with name_server("192.0.2.1", 53):
         script = f"wget -qO- service:8080/page; nslookup -type=a a.test | grep -o {ANSWER}; {ASK_BY_TCP}"
         assert sh(*run, "--rm", "busybox", "sh", "-c", script).split() == ["served", ANSWER, ANSWER]

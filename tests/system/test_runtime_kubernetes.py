@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from engines import IMAGE, SERVICE, containerd_in, daemon, engine_folder
+from engines import IMAGE, SERVICE, containerd_in, daemon, engine_folder, fetch
 from harness import BUILD, REPOSITORY, TIMEOUT, attempt, sh
 from harness.run import read_until
 
@@ -202,8 +202,9 @@ def test_a_deployment(cluster: Cluster) -> None:
     with subprocess.Popen([*cluster.kubectl, "port-forward", name, "8000:8081"], stdout=subprocess.PIPE) as forwarder:
         try:
             read_until(forwarder.stdout.fileno(), b"Forwarding from")
-            fetch = ["busybox", "wget", "-Yoff", "-qO-", "http://127.0.0.1:8000/word"]
-            cluster.wait(lambda: sh(*fetch) == "second\n", "the ConfigMap's change, through port-forward")
+            cluster.wait(
+                lambda: fetch("127.0.0.1", 8000, "word") == "second\n", "the ConfigMap's change, through port-forward"
+            )
         finally:
             forwarder.kill()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from engines import DEBIAN, IMAGE, SERVICE, STREAMS, check_streams, daemon, engine_folder, podman_with_image
+from engines import DEBIAN, IMAGE, SERVICE, STREAMS, check_streams, daemon, engine_folder, fetch, podman_with_image
 from harness import TIMEOUT, VMM, attempt, mounted, sh, wait_until
 
 pytestmark = [pytest.mark.emulated, pytest.mark.long]
@@ -115,7 +115,7 @@ def test_rootless(folder: Path, home: Path) -> None:
     assert (home / "input").stat().st_uid == USER
 
     name = start_service(podman, "-p", "127.0.0.1:8000:8080", "-v", f"{home}:/data")
-    assert sh("busybox", "wget", "-Yoff", "-qO-", "http://127.0.0.1:8000/page") == "served\n"
+    assert fetch("127.0.0.1", 8000) == "served\n"
     sh(*podman, "exec", name, "sh", "-c", "ping -c1 -W60 10.0.2.2 && chown 5 /data/input")
     assert (home / "input").stat().st_uid == 100004
     end_service(podman, name)
@@ -147,7 +147,7 @@ def test_cgroup_v1(folder: Path, home: Path) -> None:
         podman = podman_with_image(folder, home, "--cgroup-manager", "cgroupfs")
         check_limit(podman, "memory/libpod_parent/libpod-{}/memory.limit_in_bytes")
         name = start_service(podman, "--network", "test", "--ip", "192.0.2.7", "--cpus", "1.5")
-        assert sh("busybox", "wget", "-Yoff", "-qO-", "http://192.0.2.7:8080/page") == "served\n"
+        assert fetch("192.0.2.7") == "served\n"
         assert (CGROUPS / f"cpu/libpod_parent/libpod-{name}/cpu.cfs_quota_us").read_text() == "150000\n"
         assert "MB" in sh(*podman, "stats", "--no-stream", "--format", "{{.MemUsage}}", name).split("/")[0]
         end_service(podman, name)

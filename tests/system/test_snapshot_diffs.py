@@ -17,6 +17,7 @@ from snapshots import (
     data_bytes,
     extents,
     obey,
+    overlay,
     pages_config,
     refused_merge,
 )
@@ -35,13 +36,6 @@ def copy(source: Path, folder: Path, sparse: str) -> Path:
     """With "never" all holes are filled, and with "always" all zeros become holes."""
     sh("cp", f"--sparse={sparse}", "--reflink=never", source, folder)
     return folder / source.name
-
-
-def overlay(diff: Path, base: Path) -> None:
-    """Merges by the holes, as Firecracker's rebase-snap and snapshot-editor do."""
-    with open(diff, "rb") as source, open(base, "r+b") as target:
-        for start, end in extents(diff):
-            os.pwrite(target.fileno(), os.pread(source.fileno(), end - start, start), start)
 
 
 def take_series(folder: Path, memory: int = 32) -> Path:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 from harness import TIMEOUT, VMM, Linux, drive, linux_config, make_tap, sh, wait_until
+from network import GUEST_ADDRESS
 from snapshots import assert_same_memory, data_bytes
+
+from devices import MIB, confirmed, receive, vsock_dial
 
 pytestmark = pytest.mark.linux
 
-GUEST_ADDRESS = "192.0.2.2"
 ECHO_PORT, REPORT_PORT = 7, 8
-MIB = 1 << 20
 
 
 def boot_busy(boot_linux, folder: Path, **more) -> Linux:
@@ -35,22 +36,7 @@ def boot_busy(boot_linux, folder: Path, **more) -> Linux:
 
 
 def vsock_connect(folder: Path, port: int) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(TIMEOUT)
-    connection.connect(str(folder / "vsock"))
-    connection.sendall(b"CONNECT %d\n" % port)
-    reply = b""
-    while not reply.endswith(b"\n") and (byte := connection.recv(1)):
-        reply += byte
-    assert reply.startswith(b"OK "), reply
-    return connection
-
-
-def receive(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size and (piece := connection.recv(size - len(data))):
-        data += piece
-    return data
+    return confirmed(vsock_dial(folder / "vsock", port))
 
 
 def assert_echoes(connection: socket.socket) -> None:
@@ -97,7 +83,10 @@ def test_twenty_generations_under_load(boot_linux, network, tmp_path):
 def test_base_and_diffs_equal_a_full_dump(boot_linux, network, tmp_path):
     state, base, diff, full = (tmp_path / name for name in "sbdf")
     guest = boot_busy(boot_linux, tmp_path, memory=4096)
-    with socket.create_connection((GUEST_ADDRESS, ECHO_PORT), TIMEOUT) as tcp, vsock_connect(tmp_path, 7) as vsock:
+    with (
+        socket.create_connection((GUEST_ADDRESS, ECHO_PORT), TIMEOUT) as tcp,
+        vsock_connect(tmp_path, ECHO_PORT) as vsock,
+    ):
         guest.api.snapshot(state, base)
         for _ in range(2):
             guest.api.resume()

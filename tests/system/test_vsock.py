@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from harness import TIMEOUT, Linux, linux_config, wait_until
 
-from devices import MIB, descriptors
+from devices import MIB, confirmed, descriptors, receive, vsock_dial
 
 ECHO = 7
 PORT = 52
@@ -27,25 +27,7 @@ def guest() -> Iterator[Linux]:
 
 
 def dial(guest: Linux, port: int = ECHO, early: bytes = b"") -> socket.socket:
-    client = socket.socket(socket.AF_UNIX)
-    client.connect(str(guest.dir / "v.sock"))
-    client.settimeout(TIMEOUT)
-    client.sendall(b"CONNECT %d\n%s" % (port, early))
-    return client
-
-
-def receive(client: socket.socket, length: int = LARGE + 1) -> bytes:
-    """That many bytes, or up to the end."""
-    data = bytearray()
-    while len(data) < length and (more := client.recv(min(length - len(data), MIB))):
-        data += more
-    return bytes(data)
-
-
-def confirmed(client: socket.socket) -> socket.socket:
-    line = receive(client, len("OK 1073741824\n"))
-    assert line.startswith(b"OK ") and line.endswith(b"\n"), line
-    return client
+    return vsock_dial(guest.dir / "v.sock", port, early)
 
 
 def echoes(client: socket.socket) -> bool:

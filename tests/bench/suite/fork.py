@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness import small_config
 from harness.api import restore_body
-from snapshots import extents
+from snapshots import overlay
 
 from .core import Benchmark, Subject, Timed, host_memory_kib
 
@@ -32,15 +32,6 @@ def ask(vm: Timed, key: str, marker: bytes = b"OK") -> str:
     while not vm.seen.endswith(b"\n"):
         vm.seen += os.read(vm.process.stdout.fileno(), 4096)
     return vm.console
-
-
-def overlay(source: Path, target: Path) -> None:
-    """As Firecracker's rebase-snap does."""
-    with open(source, "rb") as reader, open(os.open(target, os.O_WRONLY | os.O_CREAT), "wb") as writer:
-        writer.truncate(source.stat().st_size)
-        for start, end in extents(source):
-            writer.seek(start)
-            assert os.sendfile(writer.fileno(), reader.fileno(), start, end - start) == end - start
 
 
 class Parent:
