@@ -1,4 +1,6 @@
-"""How long a conversion takes beside `podman load`, and its memory. Run it as root: image.py [MIB [ROUNDS]]
+"""usage: scripts/bench image [MIB [ROUNDS]]
+
+How long a conversion takes beside `podman load`, and its memory.
 
 The image has that many MiB (1024) of this machine's own files from /usr, in eight layers. The last deletes the first
 file, which makes the builder move all the others. Both programs write to /var/tmp, and read a cached archive.
@@ -17,7 +19,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "system"))
 from harness import VMM, sh
 from images import docker_save, oci, tar
 

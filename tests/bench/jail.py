@@ -1,4 +1,4 @@
-"""usage: sudo python3 tests/bench/jail.py start|pool [ROUNDS]
+"""usage: scripts/bench jail start|pool [ROUNDS]
 
 start  what a jail adds to one start
 pool   a pool of cgroups against making one for each VM; it makes cgroups named vmm-bench-PID, and removes them
@@ -19,8 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
-VMM = Path(os.environ.get("VMM_BINARY", Path(__file__).resolve().parents[2] / "build/vmm")).absolute()
-GUEST = Path(__file__).resolve().parents[2] / "build/tests/guests/probe.elf"
+from harness import VMM, small_guest
+
+GUEST = small_guest("probe")
 BOOTS = sys.argv[1:2] == ["start"] and os.access("/dev/kvm", os.R_OK | os.W_OK)
 ROUNDS = int(sys.argv[2]) if len(sys.argv) > 2 else 5
 CROWD = 200

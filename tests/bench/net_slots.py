@@ -1,4 +1,6 @@
-"""How long network slots take to make, and the latency that one adds. Run it as root: net_slots.py [COUNT]
+"""usage: scripts/bench net_slots [COUNT]
+
+How long network slots take to make, and the latency that one adds.
 
 It needs no VM: it echoes UDP on the tap in the guest's place. The same round trip is timed through a bare tap
 and through the first and last slots, in turns. Everything happens in private namespaces.
@@ -13,7 +15,6 @@ import sys
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "system"))
 from harness import make_tap, sh
 from harness.host import in_network
 from slots import GATEWAY, GUEST_ADDRESS, private_slots

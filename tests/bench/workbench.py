@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parents[2] / "build"
+from harness import BUILD
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Benchmark]]:
         allow_abbrev=False,
         description="Measures vmm, a Firecracker-compatible peer and the host's own limit in interleaved runs.",
         epilog=f"Benchmarks: {' '.join(each.name for each in ALL)}. The last three run only when named. "
-        "exec, function, image, jail, net_slots, run and share are programs apart: "
+        "exec, function, idle_containers, image, jail, net_slots, run and share are programs apart: "
         "name one first, followed by its own arguments.",
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="a benchmark, or a pattern such as 'disk_*'")
