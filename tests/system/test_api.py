@@ -173,7 +173,8 @@ def test_odd_bytes_leave_replies_and_the_log_well_formed(spawn):
         client.connect(str(vm.api.path))
         client.sendall(b'GET /\xff"\xfe HTTP/1.0\r\n\r\n')
         assert "no route" in json.loads(client.makefile("rb").read().split(b"\r\n\r\n")[1].decode())["fault_message"]
-    assert all("[anonymous-instance:main]" in line for line in vm.stderr.splitlines())
+    lines = vm.stderr.splitlines()
+    assert lines and all("[anonymous-instance:main]" in line for line in lines)
 
 
 def test_a_deprecated_key_is_marked_in_the_reply(dial):

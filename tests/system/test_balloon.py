@@ -62,7 +62,7 @@ def test_a_guest_short_of_memory_deflates(guest: Linux) -> None:
     guest.run("dd if=/dev/zero of=/tmp/used bs=1M count=44")
     assert statistic(guest, "actual_mib") < size
     resize(guest, 0)
-    guest.run(f"rm /tmp/used; {CHECK}; ! dmesg | grep 'Killed process'")
+    guest.run(f"rm /tmp/used; {CHECK} && ! dmesg | grep 'Killed process'")
 
 
 @pytest.mark.linux

@@ -152,7 +152,7 @@ def test_a_backlog_reaches_a_late_reader_while_the_guest_is_idle(spawn, pipe):
     writer.write(bytes(PIPE_SIZE))
     writer.flush()
     vm = spawn(small_config(serial={"when_full": "Drop"}), stdout=writer)
-    wait_until(lambda: "exit_io_out_total 0" not in vm.api.get("/prometheus"), "the guest to write")
+    wait_until(lambda: re.search("exit_io_out_total [1-9]", vm.api.get("/prometheus")), "the guest to write")
     assert_asleep(vm)
     assert reader.read(PIPE_SIZE + 3) == bytes(PIPE_SIZE) + b"UP\n"
     assert_asleep(vm)

@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import random
+import re
 import resource
 import select
 import socket
@@ -147,8 +148,8 @@ def test_compression_does_not_change_the_image(work, pack):
     plain = work.build(LAYER).read_bytes()
     assert work.build(pack(LAYER)).read_bytes() == plain
     assert work.build(in_pieces(pack)(LAYER)).read_bytes() == plain
-    assert "vmm: " in work.refusal(pack(LAYER)[:-9])
-    assert "vmm: " in work.refusal(flip(pack(LAYER), 300_000))
+    assert re.search("it is cut short|cannot unpack it", work.refusal(pack(LAYER)[:-9]))
+    assert re.search("is damaged|cannot unpack it", work.refusal(flip(pack(LAYER), 300_000)))
 
 
 def test_every_form_of_one_image_gives_the_same_bytes(work):
@@ -250,7 +251,7 @@ BAD = {
     "text": (b"not an archive" * 100, "cannot unpack it"),
     "empty": (b"", "it is empty"),
     "cut": (LAYER[:5000], "cannot unpack it"),
-    "cut-image": (tar({"config": b"{}"} | saved_as("layer") | {"layer": LAYER})[:100_000], "vmm: "),
+    "cut-image": (tar({"config": b"{}"} | saved_as("layer") | {"layer": LAYER})[:100_000], '"layer": cannot unpack it'),
     "arm64": (tar(docker_save([LAYER], configuration([LAYER], architecture="arm64"))), "only for linux/arm64"),
     "windows": (tar(oci([LAYER], configuration([LAYER], os="windows"))), "only for windows/amd64"),
     "other-layer": (tar(oci([LAYER], configuration([tar({})]))), "it is damaged"),

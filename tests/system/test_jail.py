@@ -251,7 +251,7 @@ def test_a_config_in_a_fifo_may_be_written_after_the_jailer_returns(base):
     root.mkdir(parents=True)
     os.mkfifo(root / "vm.json", 0o644)
     sh(VMM, "jail", *jail_flags(base), "--daemonize", "--", "--config-file", "vm.json")
-    (root / "vm.json").write_text("{}")  # which ends the VMM
+    sh("sh", "-c", 'echo {} >"$0"', root / "vm.json")  # which needs the VMM as its reader, and ends it
 
 
 def test_a_failed_start_keeps_what_the_client_put_there(base):

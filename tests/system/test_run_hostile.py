@@ -289,8 +289,9 @@ def test_the_destination_itself_never_becomes_a_link(agent, outside):
     assert os.listdir(outside.parent / "work") == []
 
 
-def test_depth_is_limited(agent):
-    assert copy_out(agent, 200 * entry(DIRECTORY, b"d", 0o755))[0] == 125
+@pytest.mark.parametrize(("depth", "status"), [(128, 0), (129, 125)])
+def test_depth_is_limited(agent, depth, status):
+    assert copy_out(agent, depth * entry(DIRECTORY, b"d", 0o755) + depth * END)[0] == status
 
 
 def test_a_file_that_breaks_off_leaves_the_old_one(agent, outside):

@@ -46,8 +46,9 @@ def script(expected: dict[str, str]) -> list[str]:
 
 
 def check(said: str, expected: dict[str, str]) -> None:
-    lines = dict(zip(expected, said.split("\n")[:-1], strict=True))
-    assert {command: line for command, line in lines.items() if expected[command] not in line} == {}
+    """Each line must hold its text, or be empty if that is."""
+    rows = zip(expected, expected.values(), said.split("\n")[:-1], strict=True)
+    assert {command: line for command, text, line in rows if (text not in line if text else line)} == {}
 
 
 def on_host(folder: Path, resolvers: str, passt: str | None = None) -> dict:

@@ -119,7 +119,9 @@ def test_snapshots_while_the_other_cpus_start(boot_linux, spawn, tmp_path):
 
 
 def test_time_across_a_long_pause_and_a_clones_own_memory(boot_linux, tmp_path):
-    """The lockup detector is set to report after 8 s rather than 20, so that the pause can be short."""
+    """The lockup detector is set to report after 8 s rather than 20, so that the pause can be short.
+
+    VMM_TEST_PAUSE=SECONDS makes it longer."""
     pause = int(os.environ.get("VMM_TEST_PAUSE", 12))
     guest = boot_linux(linux_config("watchdog_thresh=4 clocksource=kvm-clock"))
     uptime = float(guest.run("cut -d' ' -f1 /proc/uptime"))
