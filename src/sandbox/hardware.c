@@ -8,7 +8,7 @@
 
 #include <linux/magic.h>
 
-#include "base/fd.h"
+#include "base/file.h"
 #include "sandbox/ext4.h"
 
 #define DEFAULT_MEMORY_MIB 512
@@ -100,7 +100,10 @@ static int set_scratch(struct vmm *vm, uint64_t size, struct vmm_error *error)
 				   .fd = fd,
 				   .cache_type = VMM_CACHE_UNSAFE,
 				   .ephemeral = true };
+	int result = file_check_size_limit(size, "the guest's disk", error);
 
+	if (result < 0)
+		return error_blame(error, result, "disk_size_mib");
 	if (fd < 0 || ext4_format(fd, size, EXT4_SCRATCH) < 0)
 		return error_errno(error, "cannot make the scratch disk");
 	return error_blame(error, vmm_set_drive(vm, &drive, error), "scratch_dir");

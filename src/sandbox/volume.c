@@ -20,15 +20,18 @@ static int create(const struct vmm_mount *volume, const struct place *place, str
 	const char *path = volume->host_path;
 	AUTO_CLOSE int folder = openat(place->parent, ".", O_RDONLY | O_CLOEXEC);
 	AUTO_CLOSE int fd = -1;
+	uint64_t size = (volume->size_mib ? volume->size_mib : DEFAULT_MIB) * MIB;
 	char name[PLACE_PASSING_BYTES];
-	int result;
+	int result = file_check_size_limit(size, "a new volume", error);
 
+	if (result < 0)
+		return result;
 	place_passing_name(name);
 	if (folder >= 0)
 		fd = openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	if (fd < 0)
 		return error_errno(error, "cannot make \"%s\"", path);
-	result = ext4_format(fd, (volume->size_mib ? volume->size_mib : DEFAULT_MIB) * MIB, EXT4_VOLUME);
+	result = ext4_format(fd, size, EXT4_VOLUME);
 	if (!result && (fsync(fd) < 0 || (linkat(folder, name, folder, place->name, 0) < 0 && errno != EEXIST)))
 		result = -error_number();
 	unlinkat(folder, name, 0);

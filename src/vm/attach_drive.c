@@ -225,9 +225,13 @@ static int share_with_parent(const struct vmm_drive *config, struct image *image
 static int add_saved(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
 {
 	struct vmm_drive *config = saved->config;
-	struct image *image = image_new();
-	int result;
+	bool is_copied = !saved->is_forked || !config->is_read_only;
+	int result = is_copied ? file_check_size_limit(saved->image.length, "the copy of a drive", error) : 0;
+	struct image *image;
 
+	if (result < 0)
+		return result;
+	image = image_new();
 	if (!image)
 		return error_no_memory(error);
 	if (!saved->is_forked) {

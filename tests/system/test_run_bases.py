@@ -156,6 +156,7 @@ def test_a_wrong_option_leaves_the_base_and_gets_the_boot_s_message(cache, tmp_p
     before = {base: identity(base) for base in bases(cache)}
     absent = os.environ | {"TMPDIR": str(tmp_path / "absent")}
     assert refusal("run", *SMALL, "true", env=absent) == refusal("run", "--no-cache", *SMALL, "true", env=absent)
+    assert "the guest's disk needs" in refusal("run", *SMALL, "true", prefix=["prlimit", f"--fsize={1 << 20}"])
     assert {base: identity(base) for base in bases(cache)} == before
 
 

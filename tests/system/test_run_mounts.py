@@ -278,6 +278,13 @@ def test_a_bad_share_or_volume_is_refused_and_left_alone(tmp_path):
     assert {path: (path.lstat().st_size, path.lstat().st_mtime_ns) for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize(("options", "what"), [([], "the guest's disk"), (["--disk", "new:/a"], "a new volume")])
+def test_a_disk_beyond_the_limit_on_a_files_size_is_refused(tmp_path, options, what):
+    said = refusal("run", "--no-cache", *options, "true", cwd=tmp_path, prefix=["prlimit", f"--fsize={1 << 20}"])
+    assert f"{what} needs a file of" in said and "ulimit -f" in said
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.linux
 def test_the_manuals_examples(template, tmp_path):
     """From a template, which saves their boots."""
