@@ -132,6 +132,32 @@ static void the_bases_that_were_used_last_are_kept(UNUSED void **state)
 	assert_int_equal(count_entries(), 32);
 }
 
+/* The store counts the blocks of each name, so links to one file of 16 MiB make bases of 48. */
+static void bases_are_kept_only_up_to_a_gibibyte(UNUSED void **state)
+{
+	static const char *const names[] = { MEMORY, "template.state", "template.pages" };
+	AUTO_CLOSE int large = open("large", O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+	AUTO_BASE_ENTRY struct base_entry oldest = BASE_ENTRY_NONE;
+	const size_t fit = GIB / (48 * MIB);
+
+	assert_int_equal(posix_fallocate(large, 0, 16 * MIB), 0);
+	for (size_t i = 1; i <= fit + 1; i++) {
+		AUTO_BASE_ENTRY struct base_entry entry = BASE_ENTRY_NONE;
+		const struct timespec used = { (time_t)i, 0 };
+		char key[16];
+
+		snprintf(key, sizeof(key), "%zu", i);
+		assert_true(base_entry_open(&entry, STORE, key) && base_entry_begin(&entry, SMALL_MIB));
+		for (size_t j = 0; j < ARRAY_SIZE(names); j++)
+			assert_int_equal(linkat(AT_FDCWD, "large", entry.folder, names[j], 0), 0);
+		base_entry_end(&entry, true);
+		assert_int_equal(futimens(entry.folder, (struct timespec[]){ used, used }), 0);
+		assert_int_equal(count_entries(), min_u64(i, fit));
+	}
+	assert_true(base_entry_open(&oldest, STORE, "1"));
+	assert_int_equal(oldest.folder, -1);
+}
+
 static void a_store_that_others_can_write_is_not_used(UNUSED void **state)
 {
 	make("a", 0);
@@ -172,6 +198,7 @@ static int run(void)
 		TEST(what_a_dead_or_failed_maker_left_is_removed),
 		TEST(a_base_that_failed_is_begun_again_only_later),
 		TEST(the_bases_that_were_used_last_are_kept),
+		TEST(bases_are_kept_only_up_to_a_gibibyte),
 		TEST(a_store_that_others_can_write_is_not_used),
 		TEST(no_base_is_begun_without_room),
 	};
