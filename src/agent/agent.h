@@ -12,6 +12,7 @@
 
 #define SCRATCH_DEVICE "/dev/vda"
 #define DEFAULT_WORKDIR "/work"
+#define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 #define CGROUP_TOP "/sys/fs/cgroup"
 
 struct item;
@@ -32,6 +33,13 @@ int identity_set(const struct agent_machine *machine, struct agent_machine *earl
 /* etc.c: hosts, hostname, resolv.conf and mtab. The first runs once, at the boot; the second in each clone too. */
 void etc_prepare(bool is_container);
 void etc_describe(const struct agent_machine *machine, bool is_clone);
+
+/* knobs.c: the kernel's settings in /proc and /sys. Each returns false with errno set. */
+bool knob_write(int folder, const char *name, const char *text);
+bool knob_set_oom_score(const char *score);
+
+/* Takes NAME=VALUE. */
+bool knob_set_sysctl(const char *line);
 
 /* limits.c: sets the resource limits that every process inherits, and the sysctls. */
 void limits_set(void);
@@ -158,8 +166,7 @@ int container_change(struct item *items, struct vmm_error *error);
 
 /* Runs the command up to and including its EXIT. Returns 1 if it has left something behind, which ends the session. On
  * failure *status says what to end with. */
-int command_run(const struct command *command, struct channel *channel, struct shared *shared, uint16_t *status,
-		struct vmm_error *error);
+int command_run(const struct command *command, struct channel *channel, uint16_t *status, struct vmm_error *error);
 
 /* Outlasts what the command left behind, and drops its output, so that a daemon survives the end of its connection. */
 void command_linger(void);

@@ -163,9 +163,9 @@ static int follow(struct running *running, const struct command *command, const 
 	return result;
 }
 
-int command_run(const struct command *command, struct channel *channel, struct shared *shared, uint16_t *status,
-		struct vmm_error *error)
+int command_run(const struct command *command, struct channel *channel, uint16_t *status, struct vmm_error *error)
 {
+	struct shared *shared = command->shared;
 	AUTO_CLOSE int log = open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	bool is_contained = command->settings->items;
 	struct running running = { .channel = channel, .lineage = &shared->lineage, .is_contained = is_contained };

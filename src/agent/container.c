@@ -68,13 +68,6 @@ static int join(const char *id, uint64_t namespaces, struct vmm_error *error)
 	return fd_take(&first);
 }
 
-static bool write_file(int folder, const char *name, const char *text)
-{
-	AUTO_CLOSE int fd = openat(folder, name, O_WRONLY | O_CLOEXEC);
-
-	return fd >= 0 && write(fd, text, strlen(text)) >= 0;
-}
-
 static int await_freeze(int cgroup, struct vmm_error *error)
 {
 	AUTO_CLOSE int events = openat(cgroup, "cgroup.events", O_RDONLY | O_CLOEXEC);
@@ -83,7 +76,7 @@ static int await_freeze(int cgroup, struct vmm_error *error)
 	while (pread(events, text, sizeof(text) - 1, 0) > 0 && !strstr(text, "frozen 1")) {
 		if (poll(&(struct pollfd){ events, POLLPRI, 0 }, 1, FREEZE_WAIT_MS) > 0)
 			continue;
-		write_file(cgroup, "cgroup.freeze", "0");
+		knob_write(cgroup, "cgroup.freeze", "0");
 		return error_set(error, EBUSY, "the container's processes did not stop");
 	}
 	return 0;
@@ -100,8 +93,8 @@ static int set_limit(int cgroup, const char *line, struct vmm_error *error)
 	snprintf(file, sizeof(file), "%.*s", (int)(value - line), line);
 	snprintf(controller, sizeof(controller), "+%.*s", (int)strcspn(line, "."), line);
 	if (faccessat(cgroup, file, F_OK, 0) < 0)
-		write_file(cgroup, "../cgroup.subtree_control", controller);
-	if (!write_file(cgroup, file, value + 1))
+		knob_write(cgroup, "../cgroup.subtree_control", controller);
+	if (!knob_write(cgroup, file, value + 1))
 		return error_errno(error, "the guest cannot set %s", line);
 	return strcmp(line, "cgroup.freeze=1") == 0 ? await_freeze(cgroup, error) : 0;
 }

@@ -1,7 +1,6 @@
 /* What a new process does to become a container's command. Each step needs the rights that the next gives up. */
 #include <fcntl.h>
 #include <grp.h>
-#include <pty.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -18,10 +17,7 @@
 #include <linux/seccomp.h>
 
 #include "agent/container.h"
-#include "base/fd.h"
 #include "base/fd_pass.h"
-
-#define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 enum { REPORT_FD = 3, FIRST_FD, FREE_FD };
 enum { UID, GID, UMASK, OOM_SCORE };
@@ -37,24 +33,6 @@ struct process {
 	struct report report;
 };
 
-static int set_sysctl(const char *line, struct vmm_error *error)
-{
-	const char *value = line + strcspn(line, "=");
-	bool has_dots = line[strcspn(line, "./")] == '.';
-	AUTO_CLOSE int fd = -1;
-	char path[PATH_MAX];
-
-	snprintf(path, sizeof(path), "/proc/sys/%.*s", (int)(value - line), line);
-	/* As in sysctl.d(5): with dots between the parts, a slash stands for a dot in a name. */
-	for (char *c = path + strlen("/proc/sys/"); has_dots && *c; c++)
-		if (*c == '.' || *c == '/')
-			*c ^= '.' ^ '/';
-	fd = open(path, O_WRONLY | O_CLOEXEC);
-	if (!*value || fd < 0 || dprintf(fd, "%s\n", value + 1) < 0)
-		return error_errno(error, "the guest cannot set the sysctl %s", line);
-	return 0;
-}
-
 static int set_namespaces(struct item *items, struct vmm_error *error)
 {
 	const struct item *host = items_find(items, ITEM_HOSTNAME), *domain = items_find(items, ITEM_DOMAINNAME);
@@ -65,12 +43,9 @@ static int set_namespaces(struct item *items, struct vmm_error *error)
 		return error_errno(error, "the guest cannot set the hostname \"%s\"", host->strings[0]);
 	if (domain && setdomainname(domain->strings[0], strlen(domain->strings[0])) < 0)
 		return error_errno(error, "the guest cannot set the domain name \"%s\"", domain->strings[0]);
-	FOR_ITEMS(sysctl, items, ITEM_SYSCTL) {
-		int result = set_sysctl(sysctl->strings[0], error);
-
-		if (result < 0)
-			return result;
-	}
+	FOR_ITEMS(sysctl, items, ITEM_SYSCTL)
+		if (!knob_set_sysctl(sysctl->strings[0]))
+			return error_errno(error, "the guest cannot set the sysctl %s", sysctl->strings[0]);
 	return 0;
 }
 
@@ -224,12 +199,13 @@ static int find_program(struct process *process, struct vmm_error *error)
 
 static int prepare(struct process *process, struct vmm_error *error)
 {
-	AUTO_CLOSE int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+	char score[16];
 	int result;
 
 	if (!process->user || !items_find(process->items, ITEM_CAPABILITIES))
 		return error_set(error, EPROTO, "the container's command has no user");
-	if (dprintf(score, "%d", (int)process->user->n[OOM_SCORE]) < 0)
+	snprintf(score, sizeof(score), "%d", (int)process->user->n[OOM_SCORE]);
+	if (!knob_set_oom_score(score))
 		return error_errno(error, "the guest cannot set oom_score_adj");
 	umask(0);
 	result = enter(process, error) ?: set_environment(process, error);

@@ -55,11 +55,10 @@ static bool set_address(int fd, unsigned long what, struct in_addr address)
 
 static bool configure_link(int fd, const struct agent_network *network)
 {
-	AUTO_CLOSE int duplicates = open("/proc/sys/net/ipv6/conf/" INTERFACE "/accept_dad", O_WRONLY | O_CLOEXEC);
 	struct ifreq mac = { .ifr_name = INTERFACE, .ifr_hwaddr.sa_family = ARPHRD_ETHER };
 
 	/* Looking for duplicates would keep IPv6 from the command for its first second. */
-	dprintf(duplicates, "0");
+	knob_write(AT_FDCWD, "/proc/sys/net/ipv6/conf/" INTERFACE "/accept_dad", "0");
 	memcpy(mac.ifr_hwaddr.sa_data, network->mac, sizeof(network->mac));
 	return !ioctl(fd, SIOCSIFHWADDR, &mac) &&
 	       !ioctl(fd, SIOCSIFMTU, &(struct ifreq){ .ifr_name = INTERFACE, .ifr_mtu = network->mtu }) &&

@@ -4,7 +4,6 @@
  * It calls the host and assembles the root that the host names. From then on it only forks a session for each
  * connection. The kernel reaps its children, orphans included, because it ignores SIGCHLD.
  */
-#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -26,7 +25,7 @@ static void load_environment(struct shared *shared)
 	size_t size = 0;
 	ssize_t length;
 
-	settings_add_default(shared, "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", NULL);
+	settings_add_default(shared, "PATH=" DEFAULT_PATH, NULL);
 	if (!file)
 		return;
 	while ((length = getline(&line, &size, file)) > 0) {
@@ -41,10 +40,8 @@ static void load_environment(struct shared *shared)
 
 static void prepare_for_sessions(struct shared *shared)
 {
-	AUTO_CLOSE int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-
 	/* When memory runs out it is the command that must go, not the session that reports its end. */
-	dprintf(score, "-1000");
+	knob_set_oom_score("-1000");
 	limits_set();
 	signal(SIGCHLD, SIG_IGN);
 	signal(SIGPIPE, SIG_IGN);

@@ -74,9 +74,8 @@ static void become_command(struct child *child)
 {
 	const struct settings *settings = child->command->settings;
 	const struct user *user = &settings->user;
-	int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
 
-	(void)!write(score, "0", 1);
+	knob_set_oom_score("0");
 	signal(SIGPIPE, SIG_DFL);
 	setsid();
 	for (int i = 0; i < STREAM_COUNT; i++)

@@ -72,8 +72,7 @@ static bool take_offer(struct lineage *lineage, struct channel *channel)
 			lineage_note_end(lineage, FIRST_LOST, 0, 0);
 		return false;
 	}
-	queue_consume(&channel->in, queue_length(&channel->in));
-	queue_consume(&channel->out, queue_length(&channel->out));
+	channel_clear(channel);
 	lineage_join(lineage);
 	lineage->offering_session = 0;
 	return true;

@@ -1,8 +1,6 @@
 /* The shares and volumes that the guest has mounted. */
 #pragma once
 
-#include <limits.h>
-
 #include "agent/protocol.h"
 #include "base/place.h"
 

@@ -5,8 +5,8 @@
  * send HELLO with their features. The host then sends requests, one after another. Requests that are to run at the same
  * time take a connection each, and closing a connection cancels its request.
  *
- * A request is any number of settings (ENV, USER, WORKDIR, ARGUMENT, EXCLUDE, MIRROR), and then one of these. The
- * settings end with the request, so no request depends on another.
+ * A request is any number of settings (ENV, USER, WORKDIR, ARGUMENT, EXCLUDE, MIRROR, ITEM, PROCESS_ONE), and then one
+ * of these. The settings end with the request, so no request depends on another.
  *
  *	request		host sends			agent answers
  *	prepare		MACHINE first, then START	EXIT. Its settings become the defaults of all later requests.
@@ -103,10 +103,9 @@ enum frame_type {
 	FRAME_TYPE_LIMIT,
 };
 
-/* The default working directory was made only for a base's own use, and this sandbox has another. */
 enum {
-	MACHINE_DROP_WORKDIR = 1 << 0,
-	MACHINE_IS_FORK = 1 << 1, /* commands run on, and MOUNTS only adds and replaces */
+	MACHINE_DROP_WORKDIR = 1 << 0, /* the default one was made only for a base's own use */
+	MACHINE_IS_FORK = 1 << 1,      /* commands run on, and MOUNTS only adds and replaces */
 	MACHINE_WILL_FOLLOW = 1 << 2,
 	MACHINE_NEW_INTERFACE = 1 << 3, /* the host has added one */
 };
@@ -200,17 +199,17 @@ MUST_USE int channel_send(struct channel *channel, enum frame_type type, uint16_
 			  size_t length);
 MUST_USE int channel_send_string(struct channel *channel, enum frame_type type, uint16_t value, const char *string);
 
-/* Waits until all that is queued has been written. */
-MUST_USE int channel_flush(struct channel *channel);
-
-/* Flushes, and waits for the next frame. */
+/* Writes all that is queued, and waits for the next frame. */
 MUST_USE int channel_receive(struct channel *channel, struct frame *frame);
 
 /* Exchanges HELLO and notes the peer's features. Another version gives -EPROTONOSUPPORT. */
 MUST_USE int channel_greet(struct channel *channel);
 
-/* The parts of those, for a loop of one's own; none waits but channel_wait. channel_next returns 1 with a frame that
- * has already been read, or 0. After channel_has_room, one frame can be sent and a few small ones too. */
+/* Drops what is queued in both directions, for a channel that gets another connection. */
+void channel_clear(struct channel *channel);
+
+/* The parts of sending and receiving, for a loop of one's own; none waits but channel_wait. channel_next returns 1 with
+ * a frame that has already been read, or 0. After channel_has_room, one frame can be sent and a few small ones too. */
 MUST_USE int channel_next(struct channel *channel, struct frame *frame);
 MUST_USE int channel_wait(struct channel *channel, struct pollfd *fds, size_t count);
 MUST_USE int channel_transfer(struct channel *channel, short events);

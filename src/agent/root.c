@@ -115,7 +115,7 @@ static int mount_system(struct vmm_error *error)
 		{ "/dev/mqueue", "mqueue", PLAIN, NULL, true },
 		{ "/proc", "proc", PLAIN, NULL, false },
 		{ "/sys", "sysfs", PLAIN, NULL, false },
-		{ "/sys/fs/cgroup", "cgroup2", PLAIN, NULL, true },
+		{ CGROUP_TOP, "cgroup2", PLAIN, NULL, true },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(mounts); i++) {

@@ -92,7 +92,7 @@ static int start(struct session *session, const struct frame *frame)
 		return -EPROTO;
 	if (!session->settings.arguments.count)
 		return send_exit(session);
-	return command_run(&command, &session->channel, session->shared, &session->failure_status, &session->error);
+	return command_run(&command, &session->channel, &session->failure_status, &session->error);
 }
 
 static int change(struct session *session)
@@ -189,8 +189,7 @@ static void await_hang_up(struct session *session)
 void session_open(int fd)
 {
 	current.channel.fd = fd;
-	queue_consume(&current.channel.in, queue_length(&current.channel.in));
-	queue_consume(&current.channel.out, queue_length(&current.channel.out));
+	channel_clear(&current.channel);
 	current.failure_status = VMM_STATUS_FAILED;
 	current.is_greeted = false;
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "agent/agent.h"
+#include "agent/tree.h"
 
 static int keep(char *kept, size_t room, const char *text, struct vmm_error *error)
 {
@@ -95,18 +96,11 @@ static int set_environment(const struct settings *settings, struct shared *share
 	return failed ? error_no_memory(error) : 0;
 }
 
-static bool is_mount_point(const char *path)
-{
-	struct statx status;
-
-	return !statx(AT_FDCWD, path, 0, 0, &status) && (status.stx_attributes & STATX_ATTR_MOUNT_ROOT);
-}
-
 /* The working directory is the user's if it is made for them, or is the one that we chose. A share or a
  * volume keeps its owner. */
 static int enter_workdir(const char *path, bool is_container, struct owner owner, struct vmm_error *error)
 {
-	bool is_ours = owner.uid && !is_container && !strcmp(path, DEFAULT_WORKDIR) && !is_mount_point(path);
+	bool is_ours = !is_container && !strcmp(path, DEFAULT_WORKDIR);
 	struct place place;
 
 	if (chdir(path) < 0) {
@@ -119,7 +113,7 @@ static int enter_workdir(const char *path, bool is_container, struct owner owner
 		if (chdir(path) < 0)
 			return error_errno(error, "--workdir: the guest cannot enter \"%s\"", path);
 	}
-	if (is_ours && owner.uid && chown(".", owner.uid, owner.gid) < 0)
+	if (is_ours && owner.uid && !tree_is_mount_point(AT_FDCWD, ".") && chown(".", owner.uid, owner.gid) < 0)
 		return error_errno(error, "--workdir: the guest cannot give \"%s\" to the user", path);
 	return 0;
 }

@@ -108,7 +108,7 @@ int channel_send_string(struct channel *channel, enum frame_type type, uint16_t 
 	return channel_send(channel, type, value, string, strlen(string) + 1);
 }
 
-int channel_flush(struct channel *channel)
+static int flush(struct channel *channel)
 {
 	int result = 0;
 
@@ -136,7 +136,7 @@ int channel_next(struct channel *channel, struct frame *frame)
 
 int channel_receive(struct channel *channel, struct frame *frame)
 {
-	int result = channel_flush(channel);
+	int result = flush(channel);
 
 	while (!result && !(result = channel_next(channel, frame)))
 		result = await(channel, POLLIN);
@@ -158,6 +158,12 @@ int channel_greet(struct channel *channel)
 	if (!frame_copy(&frame, &channel->features, sizeof(channel->features)))
 		channel->features = 0;
 	return frame.value == AGENT_VERSION ? 0 : -EPROTONOSUPPORT;
+}
+
+void channel_clear(struct channel *channel)
+{
+	channel->in.start = channel->in.end = 0;
+	channel->out.start = channel->out.end = 0;
 }
 
 const char *frame_string(const struct frame *frame)
