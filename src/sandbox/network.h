@@ -24,5 +24,14 @@ int network_open(struct network *network, const struct vmm_sandbox_options *opti
 /* Call it after the VM has been destroyed. */
 void network_close(struct network *network);
 
+/* ---- passt.c ---- */
+
+/* Chooses the guest's addresses, sets up the filter, gives passt the dead end and waits until it serves. program may be
+ * NULL. */
+int passt_start(struct network *network, const char *program, struct vmm_error *error);
+
+/* Waits a moment for a passt whose socket has been closed. There may be none. */
+void passt_reap(struct network *network);
+
 /* Sets an error that says what happened and quotes passt's last line. */
-int network_blame_passt(struct network *network, const char *what, struct vmm_error *error);
+int passt_blame(struct network *network, const char *what, struct vmm_error *error);

@@ -1,7 +1,6 @@
 /* The thread that watches over a sandbox. It also starts the jobs' threads, so that they inherit its confinement and
  * the caller needs no right to start threads. */
 #include <poll.h>
-#include <stdio.h>
 #include <sys/eventfd.h>
 
 #include "base/fd.h"
@@ -63,7 +62,7 @@ static void supervise(struct thread *thread)
 		if (fds[CONSOLE].revents)
 			read_console(sandbox);
 		if (fds[PASST].revents && !tail_read(&network->passt_log))
-			failure_raise(sandbox, network_blame_passt(network, "passt has ended", &error), &error, false);
+			failure_raise(sandbox, passt_blame(network, "passt has ended", &error), &error, false);
 		if (fds[ROUTES].revents && (result = host_follow_routes(&network->host, &error)) < 0)
 			failure_raise(sandbox, result, &error, false);
 		if (fds[VM_END].revents) {
