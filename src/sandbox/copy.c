@@ -53,13 +53,9 @@ static bool is_volume(void *context, int parent, const char *name)
 
 	if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
 		return false;
-	for (size_t i = 0; i < mounts->count; i++) {
-		struct stat volume;
-
-		if (!fstat(mounts->items[i].volume.lock, &volume) && volume.st_dev == status.st_dev &&
-		    volume.st_ino == status.st_ino)
+	for (size_t i = 0; i < mounts->count; i++)
+		if (volume_is(&mounts->items[i].volume, &status))
 			return true;
-	}
 	if ((uint64_t)status.st_size >= EXT4_MIN_BYTES)
 		fd = openat(parent, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
 	return fd >= 0 && ext4_examine(fd, &summary) && summary.is_ours;

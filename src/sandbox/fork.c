@@ -215,37 +215,24 @@ static int check_shares(const struct heritage *heritage, const struct mounts *ow
 static int explain_load(int result, const struct inherited *inherited, const struct vmm_sandbox *sandbox,
 			struct vmm_error *error)
 {
-	const char *field = error && error->field ? error->field : "";
-
-	if (!strcmp(field, "added_drives") && result == -EINVAL)
+	if (!error)
+		return result;
+	sandbox_blame_load(error, result, "from");
+	if (!strcmp(error->field, "disks") && result == -EINVAL)
 		return error_field(error, "disks", EBUSY,
 				   "a fork has a copy of each of its parent's volumes; mount this one at another path");
-	if (!strcmp(field, "added_drives"))
-		return error_blame(error, result, "disks");
-	if (!strcmp(field, "added_nets"))
-		return error_blame(error, result, "net");
-	if (!strcmp(field, "added_shares"))
-		return error_blame(error, result, "shares");
 	/* A guest that booted with a tap has agreed on offloads that nothing else can do. */
-	if (inherited->heritage.net == VMM_SANDBOX_NET_TAP && sandbox->net != VMM_SANDBOX_NET_TAP)
-		error_prefix(error, result, "the parent has a tap, so give the fork one");
-	return error_blame(error, result, "from");
+	if (!strcmp(error->field, "from") && inherited->heritage.net == VMM_SANDBOX_NET_TAP &&
+	    sandbox->net != VMM_SANDBOX_NET_TAP)
+		return error_prefix(error, result, "the parent has a tap, so give the fork one");
+	return result;
 }
 
 static int load(struct vmm_sandbox *sandbox, const struct inherited *inherited, struct vmm_error *error)
 {
-	/* So that a child owns only the pages that it writes. */
-	static const enum vmm_huge_pages small_pages = VMM_HUGE_PAGES_NONE;
 	const struct heritage *heritage = &inherited->heritage;
 	const struct vmm_net *const interface[] = { &sandbox->network.device, NULL };
-	const struct vmm_load_request request = {
-		.size = sizeof(request),
-		.huge_pages = &small_pages,
-		.network_overrides = heritage->has_interface ? interface : NULL,
-		.added_nets = sandbox->has_new_interface ? interface : NULL,
-		.added_drives = sandbox->mounts.drives,
-		.added_shares = sandbox->mounts.shares,
-	};
+	struct vmm_load_request request = sandbox_load_request(sandbox);
 	size_t settings_size = strings_size(inherited->image_settings);
 	int result;
 
@@ -258,6 +245,8 @@ static int load(struct vmm_sandbox *sandbox, const struct inherited *inherited, 
 			return error_no_memory(error);
 		memcpy(sandbox->image_settings, inherited->image_settings, settings_size);
 	}
+	request.network_overrides = heritage->has_interface ? interface : NULL;
+	request.added_nets = sandbox->has_new_interface ? interface : NULL;
 	result = vmm_fork_load(sandbox->vm, inherited->parcel.fds[0], &request, error);
 	return result < 0 ? explain_load(result, inherited, sandbox, error) : 0;
 }
@@ -267,8 +256,7 @@ static int start_child(struct vmm_sandbox *sandbox, const struct inherited *inhe
 {
 	int result = check_shares(&inherited->heritage, &sandbox->mounts, error);
 
-	sandbox->has_new_interface =
-		!inherited->heritage.has_interface && (options->for_template || options->net != VMM_SANDBOX_NET_NONE);
+	sandbox->has_new_interface = !inherited->heritage.has_interface && sandbox_options_need_interface(options);
 	/* A child with no user network keeps the list for its own forks. */
 	if (!result && !sandbox->allow && inherited->heritage.has_allow)
 		result = job_copy_words(&sandbox->allow, inherited->allow, "allow", error);

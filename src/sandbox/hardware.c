@@ -144,7 +144,7 @@ static const char *image_source(const struct root_image *image)
 
 bool hardware_has_interface(const struct hardware *hardware)
 {
-	return hardware->options.for_template || hardware->options.net != VMM_SANDBOX_NET_NONE;
+	return sandbox_options_need_interface(&hardware->options);
 }
 
 static int set_kernel(struct vmm *vm, const struct hardware *hardware, struct vmm_error *error)

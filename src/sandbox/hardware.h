@@ -1,5 +1,4 @@
-/* The VM of a sandbox that has no template: our kernel, the agent as its initrd, the root image and the scratch disk.
- */
+/* The VM of a boot or a base: our kernel, the agent as its initrd, the root image and the scratch disk. */
 #pragma once
 
 #include "sandbox/sandbox.h"

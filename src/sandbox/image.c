@@ -1,6 +1,5 @@
 /* The settings of a container image, as `docker run` applies them. Its environment is a file that the agent reads. */
 #include <fcntl.h>
-#include <string.h>
 
 #include "base/fd.h"
 #include "base/image_label.h"

@@ -1,10 +1,8 @@
 #include "sandbox/mounts.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/place.h"
 #include "base/sized.h"
 #include "sandbox/ext4.h"
@@ -215,14 +213,10 @@ int mounts_configure(const struct mounts *mounts, struct vmm *vm, struct vmm_err
 
 int mounts_check_image(const struct mounts *mounts, const struct stat *image, struct vmm_error *error)
 {
-	for (const struct mount *mount = mounts->items; mount < mounts->items + mounts->count; mount++) {
-		struct stat status;
-
-		if (mount->volume.lock >= 0 && !mount->drive.is_read_only && !fstat(mount->volume.lock, &status) &&
-		    status.st_dev == image->st_dev && status.st_ino == image->st_ino)
+	for (const struct mount *mount = mounts->items; mount < mounts->items + mounts->count; mount++)
+		if (!mount->drive.is_read_only && volume_is(&mount->volume, image))
 			return error_field(error, "disks", EBUSY, "\"%s\" is the root image, which is never written",
 					   mount->host_path);
-	}
 	return 0;
 }
 

@@ -148,6 +148,30 @@ int sandbox_open(const struct vmm_sandbox_options *options, struct vmm_sandbox *
 	return 0;
 }
 
+struct vmm_load_request sandbox_load_request(const struct vmm_sandbox *sandbox)
+{
+	/* So that a copy owns only the pages that it writes. */
+	static const enum vmm_huge_pages small_pages = VMM_HUGE_PAGES_NONE;
+
+	return (struct vmm_load_request){
+		.size = sizeof(struct vmm_load_request),
+		.huge_pages = &small_pages,
+		.added_drives = sandbox->mounts.drives,
+		.added_shares = sandbox->mounts.shares,
+	};
+}
+
+int sandbox_blame_load(struct vmm_error *error, int result, const char *source)
+{
+	if (result >= 0 || !error || !error->field)
+		return error_blame(error, result, source);
+	if (!strcmp(error->field, "added_drives"))
+		return error_blame(error, result, "disks");
+	if (!strcmp(error->field, "added_shares"))
+		return error_blame(error, result, "shares");
+	return error_blame(error, result, strcmp(error->field, "added_nets") ? source : "net");
+}
+
 static int start_vm(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
 	struct hardware hardware;

@@ -43,7 +43,7 @@ struct vmm_sandbox {
 	struct vmm_job *jobs;
 	size_t job_count;
 
-	pthread_mutex_t lock; /* over spare and console, and keeps vmm_vsock_open out of a snapshot */
+	pthread_mutex_t lock; /* over spare and console, and keeps vmm_vsock_open out of a snapshot or a fork */
 	struct agent_connection spare;
 
 	struct thread supervisor;
@@ -52,7 +52,7 @@ struct vmm_sandbox {
 	struct vmm_job *_Atomic to_start;
 
 	enum origin origin;
-	struct agent_root root; /* zeros for a template, and for a guest that is to become a bare base */
+	struct agent_root root; /* zeros for a template or a fork, and for a guest that is to become a bare base */
 	bool will_follow;       /* these three are a fork's */
 	bool has_new_interface;
 	bool inherits_volumes;
@@ -73,6 +73,16 @@ int sandbox_launch(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options
 
 bool sandbox_options_describe_hardware(const struct vmm_sandbox_options *options);
 int sandbox_check_options(const struct vmm_sandbox_options *options, struct vmm_error *error);
+
+/* For a clone of a template or a fork's child: what both ask of the load, and which option is at fault if that fails.
+ * source is the option that named the template or the fork. */
+struct vmm_load_request sandbox_load_request(const struct vmm_sandbox *sandbox);
+int sandbox_blame_load(struct vmm_error *error, int result, const char *source);
+
+static inline bool sandbox_options_need_interface(const struct vmm_sandbox_options *options)
+{
+	return options->for_template || options->net != VMM_SANDBOX_NET_NONE;
+}
 
 static inline bool sandbox_has_volumes(const struct vmm_sandbox *sandbox)
 {

@@ -7,7 +7,6 @@
  * over, the job ends and closes its connection, at which the agent kills the command.
  */
 #include <signal.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 #include <vmm_fork.h>

@@ -160,24 +160,18 @@ static int explain_load(int result, const char *folder, const struct vmm_load_re
 
 static int load(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	/* So that a clone owns only the pages that it writes. */
-	static const enum vmm_huge_pages small_pages = VMM_HUGE_PAGES_NONE;
 	const char *folder = options->template_dir;
-	struct paths paths;
-	struct vmm_load_request request = {
-		.size = sizeof(request),
-		.snapshot_path = paths.state,
-		.huge_pages = &small_pages,
-		.network_overrides = (const struct vmm_net *[]){ &sandbox->network.device, NULL },
-		.added_drives = sandbox->mounts.drives,
-		.added_shares = sandbox->mounts.shares,
-		.for_recording = options->for_template,
-	};
+	const struct vmm_net *const interface[] = { &sandbox->network.device, NULL };
+	struct vmm_load_request request = sandbox_load_request(sandbox);
 	struct image_device image;
+	struct paths paths;
 	int result = name_files(&paths, folder, error);
 
 	if (result < 0)
 		return result;
+	request.snapshot_path = paths.state;
+	request.network_overrides = interface;
+	request.for_recording = options->for_template;
 	sandbox->origin = ORIGIN_TEMPLATE;
 	result = template_restore(sandbox->vm, folder, request, error);
 	if (result < 0)
@@ -197,12 +191,7 @@ static int load(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *o
 
 int template_load(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	int result = load(sandbox, options, error);
-	const char *field = result < 0 && error && error->field ? error->field : "";
-
-	if (!strcmp(field, "added_drives"))
-		return error_blame(error, result, "disks");
-	return error_blame(error, result, strcmp(field, "added_shares") ? "template_dir" : "shares");
+	return sandbox_blame_load(error, load(sandbox, options, error), "template_dir");
 }
 
 static int check_image(const struct vmm_sandbox *sandbox, const char *path, struct vmm_error *error)

@@ -1,13 +1,9 @@
 #include "sandbox/volume.h"
 
 #include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/fd.h"
 #include "base/file.h"
 #include "base/place.h"
 #include "sandbox/ext4.h"
@@ -118,4 +114,12 @@ void volume_close(struct volume *opened)
 {
 	fd_close(&opened->data);
 	fd_close(&opened->lock);
+}
+
+bool volume_is(const struct volume *opened, const struct stat *file)
+{
+	struct stat own;
+
+	return opened->lock >= 0 && !fstat(opened->lock, &own) && own.st_dev == file->st_dev &&
+	       own.st_ino == file->st_ino;
 }

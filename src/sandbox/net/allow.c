@@ -5,14 +5,7 @@
 #include <string.h>
 
 #define DIGITS "0123456789"
-#define MAX_LABEL 63
 #define MAX_NAME (DNS_MAX_NAME - 2) /* as text */
-
-static bool parse_number(const char *text, unsigned long most, unsigned long *number)
-{
-	*number = strtoul(text, NULL, 10);
-	return *text && !text[strspn(text, DIGITS)] && *number <= most;
-}
 
 /* Cuts ":PORT" off the text, and returns the port or NULL. An IPv6 address has colons of its own, so its port follows a
  * prefix length or a bracket. */
@@ -49,7 +42,7 @@ static int parse_range(char *text, struct address_range *range, struct vmm_error
 	if (!address_parse(address, &range->start))
 		return error_set(error, EINVAL, "it is not an address, or a range such as 203.0.113.0/24");
 	bits = most = address_is_ipv4(&range->start) ? 32 : 128;
-	if (text && !parse_number(text, most, &bits))
+	if (text && !address_parse_number(text, most, &bits))
 		return error_set(error, EINVAL, "the prefix length is not a number from 0 to %lu", most);
 	range->bits = (uint8_t)(128 - most + bits);
 	if (!starts_at_its_prefix(range))
@@ -73,8 +66,8 @@ static int check_labels(const char *name, struct vmm_error *error)
 			return error_set(error, EINVAL, "write an international name in its ASCII form, with xn--");
 		if (next && next != '.')
 			return error_set(error, EINVAL, "a name has only letters, digits and - _ .");
-		if (!length || length > MAX_LABEL)
-			return error_set(error, EINVAL, "each part of a name has 1 to %d letters", MAX_LABEL);
+		if (!length || length > DNS_MAX_LABEL)
+			return error_set(error, EINVAL, "each part of a name has 1 to %d letters", DNS_MAX_LABEL);
 		name += length;
 	} while (*name++);
 	return 0;
@@ -115,7 +108,7 @@ static int parse_rule(const char *text, struct allow_rule *rule, char *name, str
 	if (strpbrk(text, ", "))
 		return error_set(error, EINVAL, "give each destination by itself, with no comma or space");
 	port = cut_port(copy);
-	if (port && (!parse_number(port, UINT16_MAX, &number) || !number))
+	if (port && (!address_parse_number(port, UINT16_MAX, &number) || !number))
 		return error_set(error, EINVAL, "the port is not a number from 1 to %d", UINT16_MAX);
 	*rule = (struct allow_rule){ .port = (uint16_t)number, .is_name = !looks_like_range(copy) };
 	return rule->is_name ? parse_name(copy, name, error) : parse_range(copy, &rule->range, error);

@@ -12,7 +12,6 @@ enum { TYPE_A = 1, TYPE_AAAA = 28, TYPE_OPT = 41, CLASS_IN = 1 };
 #define FLAG_RECURSION_DESIRED 0x0100
 #define FLAG_RECURSION_AVAILABLE 0x0080
 #define CODE_NO_SUCH_NAME 3
-#define MAX_LABEL 63
 #define POINTER 0xc0
 
 static uint16_t get16(const uint8_t *bytes)
@@ -40,7 +39,7 @@ static bool read_name(struct dns_message *message)
 	while (at < end && bytes[at]) {
 		size_t count = bytes[at++];
 
-		if (count > MAX_LABEL || at + count >= end)
+		if (count > DNS_MAX_LABEL || at + count >= end)
 			return false;
 		if (text != message->name)
 			*text++ = '.';
@@ -73,7 +72,7 @@ static const uint8_t *take_record(const struct dns_message *message, size_t *nex
 	const uint8_t *bytes = message->bytes;
 	size_t at = *next;
 
-	while (at < message->length && bytes[at] && bytes[at] <= MAX_LABEL)
+	while (at < message->length && bytes[at] && bytes[at] <= DNS_MAX_LABEL)
 		at += 1 + (size_t)bytes[at];
 	if (at >= message->length || (bytes[at] && bytes[at] < POINTER))
 		return NULL;

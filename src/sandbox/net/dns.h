@@ -4,6 +4,7 @@
 #include "sandbox/net/address.h"
 
 #define DNS_PORT 53
+#define DNS_MAX_LABEL 63
 #define DNS_MAX_NAME 255                            /* on the wire */
 #define DNS_MAX_DENIAL (12 + DNS_MAX_NAME + 4 + 11) /* the header, the question and an OPT record */
 

@@ -5,10 +5,9 @@
 
 static int parse_number(const char *text, uint16_t most, uint16_t *number, struct vmm_error *error)
 {
-	char *end;
-	unsigned long value = strtoul(text, &end, 10);
+	unsigned long value;
 
-	if (*text < '0' || *text > '9' || *end || !value || value > most)
+	if (!address_parse_number(text, most, &value) || !value)
 		return error_set(error, EINVAL, "\"%s\" is not a number from 1 to %u", text, most);
 	*number = (uint16_t)value;
 	return 0;
