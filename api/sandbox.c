@@ -284,14 +284,6 @@ static int put_section(struct call *call, struct vmm_error *error)
 		result = decode_mounts("shares", body.shares, &shares, error);
 	if (!result)
 		result = decode_mounts("disks", body.disks, &disks, error);
-	if (!result)
-		result = check_alone(call, error);
-	if (!result)
-		result = cache_dir_choose(&body.options, body.no_cache, cache_dir, error);
-	if (!result && body.image)
-		result = find_image(call->api, &body, error);
-	if (!result && body.from)
-		result = fork = find_parent(call, &body, error);
 	if (result < 0)
 		return result;
 	body.options.env = env.items;
@@ -299,7 +291,15 @@ static int put_section(struct call *call, struct vmm_error *error)
 	body.options.disks = disks.list;
 	body.options.allow = allow.items;
 	body.options.publish = publish.items;
-	return start(call, &body.options, fork, error);
+
+	result = check_alone(call, error);
+	if (!result)
+		result = cache_dir_choose(&body.options, body.no_cache, cache_dir, error);
+	if (!result && body.image)
+		result = find_image(call->api, &body, error);
+	if (!result && body.from)
+		result = fork = find_parent(call, &body, error);
+	return result < 0 ? result : start(call, &body.options, fork, error);
 }
 
 static int put_sandbox(struct call *call, struct vmm_error *error)

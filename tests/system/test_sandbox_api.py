@@ -92,6 +92,14 @@ def test_refusals_before_there_is_a_sandbox(spawn, method, route, body, words):
     assert vm.api.get("/vm/config") == before and len(threads(vm.pid)) == 1
 
 
+def test_no_guest_gets_a_share_through_which_it_could_write_to_a_cache(spawn, tmp_path):
+    vm = spawn()
+    share = {"host_path": str(tmp_path), "guest_path": "/a"}
+    body = {"kernel": "absent", "cache_dir": str(tmp_path / "bases")}
+    assert "from which other sandboxes start" in vm.api.refused("PUT", "/sandbox", body | {"shares": [share]})
+    assert '"absent"' in vm.api.refused("PUT", "/sandbox", body | {"shares": [share | {"read_only": True}]})
+
+
 def test_a_sandbox_does_not_go_with_a_machine_or_without_the_api(spawn):
     vm = spawn()
     vm.api.put("/drives/disk", drive(VMM, is_read_only=True))
