@@ -18,7 +18,7 @@ const struct advice docker_commands[] = {
 
 const struct advice docker_run_options[] = {
 	{ "--network", "use --net user, --net tap:NAME or --net none" },
-	{ "--hostname", "use --name" },
+	{ "-h --hostname", "use --name to set the hostname" },
 	{ "--mount --volumes-from", "use -v HOST:GUEST for a directory, or --disk FILE:GUEST for a volume" },
 	{ "-P --publish-all --expose", "use --net user, and -p HOST:GUEST for each port" },
 	{ "--privileged --cap-add --security-opt", "leave it out: root in the guest has every capability" },

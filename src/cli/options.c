@@ -168,6 +168,18 @@ static int take_long(struct parser *parser, const char *word, struct vmm_error *
 	return take_option(parser, row, word[length] ? word + length + 1 : NULL, error);
 }
 
+/* Where another program's -h takes a value, ours refuses one: the help and status 0 would pass for the work done. rest
+ * is what follows the letter in its word. */
+static int take_help_letter(struct parser *parser, const char *rest, struct vmm_error *error)
+{
+	const char *advice = advice_for(parser->syntax->foreign, "-h", strlen("-h"));
+	const char *next = *parser->next;
+
+	if (advice && (*rest || (next && *next != '-')))
+		return error_set(error, EINVAL, "-h is short for --help, and takes no value; %s", advice);
+	return take_option(parser, &help_row, NULL, error);
+}
+
 /* The first letter that takes a value gets the rest of the word. */
 static int take_letters(struct parser *parser, const char *word, struct vmm_error *error)
 {
@@ -181,7 +193,10 @@ static int take_letters(struct parser *parser, const char *word, struct vmm_erro
 			return refuse_unknown(parser->syntax, word, length, error);
 		if (*row->value)
 			return take_option(parser, row, letter[1] ? letter + 1 : NULL, error);
-		result = take_option(parser, row, NULL, error);
+		if (row == &help_row)
+			result = take_help_letter(parser, letter + 1, error);
+		else
+			result = take_option(parser, row, NULL, error);
 	}
 	return result;
 }

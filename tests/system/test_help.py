@@ -27,6 +27,7 @@ def test_help_and_version_are_commands_too():
     for command in commands():
         assert f"vmm {command}" in output("help", command) == output(command, "--help")
     assert output("help", "run", "true") == output("run", "--help")
+    assert output("run", "-h") == output("run", "-h", "--cpus", 2) == output("run", "--help")
     assert "--chroot-base-dir" in sh("bash", "-c", 'exec -a jailer "$0" --help', VMM)
 
 
@@ -92,6 +93,10 @@ def test_completion(shell):
         ("run --mem 1G", 125, "did you mean --memory?"),
         ("run --rm --imgae x", 125, "did you mean --image?"),
         ("run -it --network=host", 125, "no option --network; use --net user, --net tap:NAME or --net none"),
+        ("run -h box -- true", 125, "-h is short for --help, and takes no value; use --name to set the hostname"),
+        ("run -ith box", 125, "use --name to set the hostname"),
+        ("run -hdev true", 125, "use --name to set the hostname"),
+        ("template -h box folder", 125, "use --name to set the hostname"),
         ("run --gpus all", 125, "a guest cannot have the host's devices"),
         ("exec -d web true", 125, "what is in the background lives on"),
         ("stop -t 1 web", 125, "use --grace"),
