@@ -82,14 +82,6 @@ static bool send_to_file(const struct line *line, int fd)
 	return whole;
 }
 
-/* The last are U+0080 to U+009F, which a terminal obeys too. */
-static bool starts_control_character(const char *text)
-{
-	uint8_t byte = (uint8_t)text[0];
-
-	return byte < ' ' || byte == 0x7f || (byte == 0xc2 && (uint8_t)text[1] < 0xa0);
-}
-
 /* fd is -1 for stderr. */
 static void line_send(struct line *line, int fd, time_t wait_s)
 {

@@ -20,6 +20,14 @@ struct logger_settings {
 	char module[64]; /* only lines from source files whose path holds this text */
 };
 
+/* The last are U+0080 to U+009F, which a terminal obeys too. */
+static inline bool starts_control_character(const char *text)
+{
+	uint8_t byte = (uint8_t)text[0];
+
+	return byte < ' ' || byte == 0x7f || (byte == 0xc2 && (uint8_t)text[1] < 0xa0);
+}
+
 /* For the executable's own lines: log_warn(&process_log, "..."). */
 extern const struct log process_log;
 

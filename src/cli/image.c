@@ -10,6 +10,7 @@
 #include "base/fd.h"
 #include "cli/process.h"
 #include "cli/run/values.h"
+#include "cli/terminal.h"
 #include "image/build.h"
 #include "image/cache.h"
 #include "image/pull.h"
@@ -145,8 +146,7 @@ static void print_table(const struct cache_row *images, int count)
 		if (localtime_r(&row->made, &parts))
 			strftime(made, sizeof(made), "%F %R", &parts);
 		printf("%.12s  %-16s  %6ju MiB  ", row->id, made, (uintmax_t)(row->size / MIB));
-		for (const char *c = row->name ?: "<none>"; *c; c++)
-			putchar((unsigned char)*c < ' ' || *c == 0x7f ? '?' : *c);
+		terminal_print(row->name ?: "<none>");
 		putchar('\n');
 	}
 }

@@ -10,6 +10,7 @@
 #include "api/logger.h"
 #include "api/section.h"
 #include "cli/process.h"
+#include "cli/terminal.h"
 
 struct settings {
 	const char *output;
@@ -42,8 +43,7 @@ const struct syntax snapshot_syntax = {
 static void print_text(const char *before, const char *text)
 {
 	fputs(before, stdout);
-	for (const char *c = text ? text : "(none)"; *c; c++)
-		putchar((unsigned char)*c < ' ' || *c == 0x7f ? '?' : *c);
+	terminal_print(or_none(text));
 }
 
 static void print_devices(const struct vmm_config *config)

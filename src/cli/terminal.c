@@ -1,8 +1,11 @@
 #include "cli/terminal.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <termios.h>
 #include <unistd.h>
+
+#include "api/logger.h"
 
 static struct termios original;
 static volatile sig_atomic_t taken;
@@ -33,4 +36,10 @@ void terminal_restore(void)
 	if (taken && !terminal_in_background())
 		tcsetattr(STDIN_FILENO, TCSANOW, &original);
 	taken = false;
+}
+
+void terminal_print(const char *text)
+{
+	for (; *text; text++)
+		putchar(starts_control_character(text) ? '?' : *text);
 }

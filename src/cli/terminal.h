@@ -1,4 +1,4 @@
-/* The terminal on stdin, if there is one. */
+/* The user's terminal, if there is one. */
 #pragma once
 
 #include <stdbool.h>
@@ -16,3 +16,6 @@ void terminal_take(enum terminal_mode mode);
 
 /* Undoes terminal_take, if that did anything. Safe in a signal handler. Every way out in process.h calls it. */
 void terminal_restore(void);
+
+/* Prints text that may be hostile on stdout, with "?" for each control character. */
+void terminal_print(const char *text);

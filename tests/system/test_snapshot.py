@@ -449,6 +449,14 @@ def test_version_1_can_be_inspected(tmp_path):
     assert shown["config"]["drives"][0]["ephemeral"]
 
 
+def test_inspecting_prints_no_control_character(tmp_path):
+    state, _ = unpack_fixture(tmp_path)
+    file = StateFile(state)
+    file.field("snapshot/written_by")[:4] = "\x1b\x9bJ".encode()
+    shown = subprocess.run([VMM, "snapshot", "inspect", file.save(state)], check=True, capture_output=True).stdout
+    assert "written by vmm ??\ufffdJ" in shown.decode(errors="replace")
+
+
 @pytest.mark.emulated
 def test_version_1_restores(spawn, network, tmp_path):
     """It has a device of every kind, and was taken on the emulated processor, whose TSC runs at its host's rate."""

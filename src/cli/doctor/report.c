@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "cli/doctor/internal.h"
+#include "cli/terminal.h"
 
 #define CPUID_HYPERVISOR BIT(31) /* leaf 1, ECX */
 #define LINE_BYTES 128
@@ -14,8 +15,7 @@
 void report_line(const char *verdict, const char *name, const char *text)
 {
 	printf("%-8s %s%s", verdict, name, text ? ": " : "");
-	for (const char *c = text; c && *c; c++)
-		putchar((unsigned char)*c < ' ' || *c == 0x7f ? '?' : *c);
+	terminal_print(text ?: "");
 	putchar('\n');
 	fflush(stdout);
 }
