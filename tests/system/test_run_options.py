@@ -1,6 +1,8 @@
 """What `vmm run` and its relatives say before there is a guest."""
 
+import json
 import socket
+import struct
 
 import pytest
 from harness.run import output, private_names, refusal
@@ -111,3 +113,10 @@ def test_the_socket_of_a_killed_vm_is_swept_away():
         dead.bind(str(sockets / "dead"))
         assert output("ps", "-q") == ""
         assert list(sockets.iterdir()) == []
+
+
+def test_a_cause_that_is_not_utf8_is_still_listed():
+    header = struct.pack("<3Q6Ii", 0, 1, 512, 1, 1, 0, 0, 4, 0, 125)  # of a record, in the state "failed"
+    with private_names() as sockets:
+        (sockets / ".web").write_bytes(header.ljust(1024, b"\0") + b"caf\xe9".ljust(8192, b"\0"))
+        assert [vm["cause"] for vm in json.loads(output("ps", "--all", "--json"))] == ["caf?"]

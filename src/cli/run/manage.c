@@ -1,12 +1,12 @@
 /* ps, stop, logs and wait. They read a VM's record and never ask its process, which may be stopped or stuck. */
 #include <dirent.h>
-#include <jansson.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/pidfd.h>
 #include <unistd.h>
 
+#include "api/document.h"
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
@@ -135,7 +135,7 @@ static json_t *describe(const struct named_vm *vm)
 			 (json_int_t)header->pid, "cpus", (json_int_t)header->cpus, "memory_mib",
 			 (json_int_t)header->memory_mib, "up_s", (json_int_t)seconds_up(header), "status",
 			 header->status < 0 ? json_null() : json_integer(header->status), "cause",
-			 *cause.message ? json_string(cause.message) : NULL);
+			 *cause.message ? document_string(cause.message) : NULL);
 }
 
 static void print_row(const struct named_vm *vm)
