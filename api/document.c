@@ -10,7 +10,6 @@
 #include "base/fd.h"
 
 #define INT64_DIGITS 19
-#define UTF8_BOM "\xef\xbb\xbf"
 
 struct text {
 	const char *name;

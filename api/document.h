@@ -7,6 +7,7 @@
 
 #define DOCUMENT_MAX_DEPTH 128
 #define DOCUMENT_MAX_FILE_BYTES MIB
+#define UTF8_BOM "\xef\xbb\xbf"
 
 enum document_kind {
 	DOCUMENT_SETTINGS, /* ours to interpret: a repeated key or a NUL is a mistake */

@@ -8,7 +8,7 @@
 #include <vmm_fork.h>
 
 #include "api/cache_dir.h"
-#include "api/sandbox_mounts.h"
+#include "api/sandbox_lists.h"
 #include "base/fd.h"
 
 struct body {
@@ -67,97 +67,6 @@ static const struct field sandbox_fields[] = {
 	FIELD(body, no_cache),
 	{ 0 },
 };
-
-void string_list_free(struct string_list *strings)
-{
-	for (size_t i = 0; i < strings->count; i++)
-		free((void *)strings->items[i]);
-	free((void *)strings->items);
-}
-
-static int make_room(struct string_list *strings, size_t count, struct vmm_error *error)
-{
-	strings->items = (const char **)calloc(count + 1, sizeof(*strings->items));
-	return strings->items ? 0 : error_no_memory(error);
-}
-
-/* name is NULL, or makes the string "NAME=VALUE". */
-static int add_string(struct string_list *strings, const char *name, const json_t *value, struct vmm_error *error)
-{
-	char *copy;
-
-	if (!json_is_string(value))
-		return schema_mismatch("a string", value, error);
-	if (asprintf(&copy, "%s%s%s", name ? name : "", name ? "=" : "", json_string_value(value)) < 0)
-		return error_no_memory(error);
-	strings->items[strings->count++] = copy;
-	return 0;
-}
-
-static int add_item(void *strings, json_t *item, struct vmm_error *error)
-{
-	return add_string(strings, NULL, item, error);
-}
-
-int decode_strings(const char *key, json_t *list, struct string_list *strings, struct vmm_error *error)
-{
-	int result = list ? make_room(strings, json_array_size(list), error) : 0;
-
-	return result < 0 ? result : schema_each(key, list, add_item, strings, error);
-}
-
-static int add_variables(json_t *object, struct string_list *strings, struct vmm_error *error)
-{
-	const char *name;
-	json_t *value;
-	int result = make_room(strings, json_object_size(object), error);
-
-	if (result < 0)
-		return result;
-	json_object_foreach(object, name, value) {
-		if (!*name || strchr(name, '='))
-			return error_set(error, EINVAL, "\"%.64s\" cannot be the name of a variable", name);
-		result = add_string(strings, name, value, error);
-		if (result < 0)
-			return schema_within(name, result, error);
-	}
-	return 0;
-}
-
-int decode_environment(json_t *env, struct string_list *strings, struct vmm_error *error)
-{
-	if (!env || json_is_array(env))
-		return decode_strings("env", env, strings, error);
-	if (!json_is_object(env))
-		return schema_within("env", schema_mismatch("an object or a list", env, error), error);
-	return schema_within("env", add_variables(env, strings, error), error);
-}
-
-int open_stream(int *ours, int *theirs, struct vmm_error *error)
-{
-	int ends[2];
-
-	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) < 0)
-		return error_errno(error, "cannot make a stream to the sandbox");
-	*ours = ends[0];
-	*theirs = ends[1];
-	return 0;
-}
-
-bool job_has_ended(struct followed_job *followed)
-{
-	if (followed->ended)
-		return true;
-	followed->outcome.size = sizeof(followed->outcome);
-	followed->result = vmm_sandbox_wait(followed->job, 0, &followed->outcome, &followed->error);
-	followed->ended = followed->result != -ETIMEDOUT && followed->result != -EINTR;
-	return followed->ended;
-}
-
-struct pollfd job_end_event(const struct followed_job *followed)
-{
-	return (struct pollfd){ .fd = vmm_sandbox_job_fd(followed->job), .events = POLLIN };
-}
 
 static int check_alone(const struct call *call, struct vmm_error *error)
 {
@@ -265,11 +174,11 @@ static int start(struct call *call, struct vmm_sandbox_options *options, int for
 static int put_section(struct call *call, struct vmm_error *error)
 {
 	struct body body = { .options.size = sizeof(body.options) };
-	AUTO_STRING_LIST struct string_list env = { 0 };
-	AUTO_STRING_LIST struct string_list allow = { 0 };
-	AUTO_STRING_LIST struct string_list publish = { 0 };
-	struct decoded_mounts shares = { 0 };
-	struct decoded_mounts disks = { 0 };
+	AUTO_STRINGS struct strings env = { 0 };
+	AUTO_STRINGS struct strings allow = { 0 };
+	AUTO_STRINGS struct strings publish = { 0 };
+	struct mount_list shares = { 0 };
+	struct mount_list disks = { 0 };
 	AUTO_CLOSE int fork = -1;
 	char cache_dir[PATH_MAX];
 	int result = call->body ? schema_decode(sandbox_fields, call->body, &body, error) : 0;
@@ -286,11 +195,11 @@ static int put_section(struct call *call, struct vmm_error *error)
 		result = decode_mounts("disks", body.disks, &disks, error);
 	if (result < 0)
 		return result;
-	body.options.env = env.items;
+	body.options.env = strings_list(&env);
 	body.options.shares = shares.list;
 	body.options.disks = disks.list;
-	body.options.allow = allow.items;
-	body.options.publish = publish.items;
+	body.options.allow = strings_list(&allow);
+	body.options.publish = strings_list(&publish);
 
 	result = check_alone(call, error);
 	if (!result)

@@ -19,21 +19,7 @@ handler_t reply_when_ready, put_sandbox_template, stop_sandbox;
 /* How api->sandbox_stop went, once it has ended. error may quote the guest. */
 int sandbox_stop_result(const struct api *api, struct vmm_error *error);
 
-/* sandbox.c */
-
-/* Copies of strings in a list that ends with NULL, as the library takes them. It starts zeroed. */
-struct string_list {
-	const char **items;
-	size_t count;
-};
-#define AUTO_STRING_LIST __attribute__((cleanup(string_list_free)))
-void string_list_free(struct string_list *strings);
-
-/* list is the value of key, or NULL. */
-int decode_strings(const char *key, json_t *list, struct string_list *strings, struct vmm_error *error);
-
-/* The value of "env": an object, or a list of "NAME=VALUE". */
-int decode_environment(json_t *env, struct string_list *strings, struct vmm_error *error);
+/* sandbox_job.c */
 
 /* Makes a stream between a job and us. *theirs is for the library, which duplicates it. */
 int open_stream(int *ours, int *theirs, struct vmm_error *error);

@@ -8,6 +8,7 @@
 
 #include "api/base64.h"
 #include "api/sandbox.h"
+#include "api/sandbox_lists.h"
 #include "base/fd.h"
 
 #define OUTPUT_LIMIT MIB       /* of each stream, in a plain reply */
@@ -303,8 +304,8 @@ static int spawn(struct vmm_sandbox *sandbox, struct vmm_command *command, struc
 
 static int begin(struct call *call, const struct body *body, struct exec *exec, struct vmm_error *error)
 {
-	AUTO_STRING_LIST struct string_list argv = { 0 };
-	AUTO_STRING_LIST struct string_list env = { 0 };
+	AUTO_STRINGS struct strings argv = { 0 };
+	AUTO_STRINGS struct strings env = { 0 };
 	AUTO_FREE char **composed = NULL;
 	struct vmm_command command = {
 		.size = sizeof(command),
@@ -323,7 +324,8 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 	int result = decode_strings("argv", body->argv, &argv, error);
 
 	if (!result && body->run_image)
-		result = vmm_sandbox_image_command(call->api->sandbox, body->entrypoint, argv.items, &composed, error);
+		result = vmm_sandbox_image_command(call->api->sandbox, body->entrypoint, strings_list(&argv), &composed,
+						   error);
 	else if (!result && (body->entrypoint || body->init))
 		result = error_field(error, body->init ? "init" : "entrypoint", EINVAL, "it needs run_image");
 	if (!result && (composed ? !*composed : !argv.count))
@@ -334,11 +336,11 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 		result = decode_input(body, &exec->input, error);
 	if (result < 0)
 		return result;
-	command.argv = composed ? (const char *const *)composed : argv.items;
+	command.argv = composed ? (const char *const *)composed : strings_list(&argv);
 	/* As for `vmm run`: in a clone, it is to see what the warm-up left running. */
 	command.process_one =
 		body->run_image && !body->init && json_is_string(json_object_get(call->api->sandbox_settings, "image"));
-	command.env = env.items;
+	command.env = strings_list(&env);
 	return spawn(call->api->sandbox, &command, exec, error);
 }
 

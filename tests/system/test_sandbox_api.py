@@ -79,6 +79,7 @@ def box(template) -> Iterator[Vmm]:
         ("PUT", "/sandbox", {"template": "absent"}, "template: "),
         ("PUT", "/sandbox", {"memory_mib": 1}, "memory_mib: "),
         ("PUT", "/sandbox", {"env": {"A": 1}}, "env.A: expected a string"),
+        ("PUT", "/sandbox", {"allow": []}, "allow: "),
         ("PUT", "/sandbox", {"net": "user"}, "--allow-helpers"),
         ("PUT", "/vm/config", {"sandbox": {}, "entropy": {}}, "entropy cannot be set too"),
         ("PUT", "/vm/config", {"sandbox": {}, "snapshot": {}}, "either snapshot or sandbox"),

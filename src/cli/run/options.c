@@ -152,9 +152,9 @@ static int take(void *target, const struct option_row *row, const char *text, st
 	case ENV_FILE:
 		return value_variable_file(text, &options->environment, error);
 	case SHARE:
-		return mount_list_add(&options->shares, text, error);
+		return value_mount(text, &options->shares, error);
 	case DISK:
-		return mount_list_add(&options->disks, text, error);
+		return value_mount(text, &options->disks, error);
 	case COPY_IN:
 		return value_copy(text, &options->copy_in, error);
 	case COPY_OUT:

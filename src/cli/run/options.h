@@ -4,7 +4,6 @@
 #include <vmm_fork.h>
 
 #include "cli/options.h"
-#include "cli/run/mounts.h"
 #include "cli/run/values.h"
 #include "image/pull.h"
 

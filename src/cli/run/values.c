@@ -1,16 +1,15 @@
 #include "cli/run/values.h"
 
 #include <ctype.h>
-#include <jansson.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "api/document.h"
 #include "base/clock.h"
 
 #define DURATION_MAX_S 1e9
 #define VARIABLE_FILE_MAX_BYTES MIB
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+#define SIZE_KEY "size="
 
 static bool is_digit(char character)
 {
@@ -40,24 +39,6 @@ int value_duration(const char *text, uint64_t *ns, struct vmm_error *error)
 	if (!is_digit(*text) || (*end && (!strchr("smh", *end) || end[1])) || seconds > DURATION_MAX_S)
 		return error_set(error, EINVAL, "\"%s\" is not a time such as 90, 1.5s, 10m or 2h", text);
 	*ns = (uint64_t)(seconds * (double)NS_PER_S);
-	return 0;
-}
-
-int strings_add(struct strings *list, struct vmm_error *error, const char *format, ...)
-{
-	char **items = reallocarray((void *)list->items, list->count + 2, sizeof(char *));
-	va_list arguments;
-	int length;
-
-	if (!items)
-		return error_no_memory(error);
-	list->items = items;
-	va_start(arguments, format);
-	length = vasprintf(&items[list->count], format, arguments);
-	va_end(arguments);
-	if (length < 0)
-		return error_no_memory(error);
-	items[++list->count] = NULL;
 	return 0;
 }
 
@@ -110,8 +91,8 @@ int value_variable_file(const char *path, struct strings *environment, struct vm
 		next = end + (end[0] == '\r' && end[1] == '\n' ? 2 : *end != '\0');
 		*end = '\0';
 		/* Files that were joined have one further down too. */
-		if (!strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
-			line += strlen(BYTE_ORDER_MARK) + strspn(line + strlen(BYTE_ORDER_MARK), " \t");
+		if (!strncmp(line, UTF8_BOM, strlen(UTF8_BOM)))
+			line += strlen(UTF8_BOM) + strspn(line + strlen(UTF8_BOM), " \t");
 		if (*line && *line != '#')
 			result = error_prefix(error, value_variable(line, environment, error), "%s:%zu", path, number);
 	}
@@ -155,4 +136,59 @@ int value_copy(const char *text, struct strings *copies, struct vmm_error *error
 	if (!to)
 		return result ?: strings_add(copies, error, "%s", stays_below(from) ? from : last);
 	return result ?: strings_add(copies, error, "%s%s", to, to[strlen(to) - 1] == '/' ? last : "");
+}
+
+static int take_mount_options(char *options, struct vmm_mount *mount, struct vmm_error *error)
+{
+	uint64_t bytes = 0;
+	int result = 0;
+
+	for (const char *word; !result && (word = strsep(&options, ","));) {
+		if (!strcmp(word, "ro"))
+			mount->read_only = true;
+		else if (!strcmp(word, "nodirsync"))
+			mount->no_dirsync = true;
+		else if (!strncmp(word, SIZE_KEY, strlen(SIZE_KEY)))
+			result = value_size(word + strlen(SIZE_KEY), 16 * MIB, 4096 * GIB, &bytes, error);
+		else if (strcmp(word, "rw") != 0)
+			result = error_set(
+				error, EINVAL,
+				"\"%s\" is neither an absolute path nor an option: ro, rw, size=SIZE or nodirsync",
+				word);
+	}
+	mount->size_mib = bytes / MIB;
+	return result;
+}
+
+/* It is read from its end, so the host's path may hold colons. */
+static int split_mount(char *copy, const char *text, struct vmm_mount *mount, struct vmm_error *error)
+{
+	char *colon = strrchr(copy, ':');
+	int result = 0;
+
+	if (colon && colon[1] != '/') {
+		*colon = '\0';
+		result = take_mount_options(colon + 1, mount, error);
+		colon = strrchr(copy, ':');
+	}
+	if (result < 0)
+		return result;
+	if (!colon || colon == copy)
+		return error_set(error, EINVAL, "\"%s\" is not HOST:GUEST or HOST:GUEST:ro", text);
+	*colon = '\0';
+	mount->guest_path = colon + 1;
+	return 0;
+}
+
+int value_mount(const char *text, struct mount_list *mounts, struct vmm_error *error)
+{
+	char *copy = strdup(text);
+	struct vmm_mount mount = { .size = sizeof(mount), .host_path = copy };
+	int result = copy ? split_mount(copy, text, &mount, error) : error_no_memory(error);
+
+	if (!result)
+		result = mount_list_add(mounts, &mount, error);
+	if (result < 0)
+		free(copy);
+	return result;
 }

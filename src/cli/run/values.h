@@ -1,20 +1,7 @@
 /* The values that options take. A message says what was expected; the parser adds the option's name. */
 #pragma once
 
-#include "base/error.h"
-
-/* Starts zeroed. What it allocates lasts as long as the process. */
-struct strings {
-	char **items; /* ends with NULL, unless it is NULL */
-	size_t count;
-};
-
-int strings_add(struct strings *list, struct vmm_error *error, const char *format, ...) PRINTF(3, 4);
-
-static inline const char *const *strings_list(const struct strings *list)
-{
-	return (const char *const *)list->items;
-}
+#include "api/lists.h"
 
 /* "512M" or "4G": a whole number of mebibytes. */
 int value_size(const char *text, uint64_t least, uint64_t most, uint64_t *bytes, struct vmm_error *error);
@@ -28,6 +15,9 @@ int value_variable_file(const char *path, struct strings *environment, struct vm
 
 /* "FROM[:TO]", appended as two strings. */
 int value_copy(const char *text, struct strings *copies, struct vmm_error *error);
+
+/* "HOST:GUEST[:OPTION,...]". What it allocates lasts as long as the process. */
+int value_mount(const char *text, struct mount_list *mounts, struct vmm_error *error);
 
 /* Cuts the slashes off a path's end, and returns its last part; "." if it has no name of its own. */
 const char *path_last_part(char *path);
