@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/handlers.h"
+#include "api/number.h"
 
 struct cpu_template_body {
 	json_t *cpuid_modifiers;
@@ -82,18 +83,19 @@ static int append(struct list *list, const void *item, size_t size, struct vmm_e
 	return 0;
 }
 
-static bool parse_digits(const char *text, const char *digits, int base, uint32_t *number)
+static bool parse_digits(const char *text, int base, uint32_t *number)
 {
-	unsigned long long value = strtoull(text, NULL, base);
+	uint64_t value;
+	bool is_valid = number_parse(text, base, UINT32_MAX, &value);
 
 	*number = (uint32_t)value;
-	return *text && !text[strspn(text, digits)] && value <= UINT32_MAX;
+	return is_valid;
 }
 
 static int parse_number(const char *key, const char *text, uint32_t *number, struct vmm_error *error)
 {
-	if ((strncmp(text, "0x", 2) == 0 && parse_digits(text + 2, "0123456789abcdefABCDEF", 16, number)) ||
-	    (strncmp(text, "0b", 2) == 0 && parse_digits(text + 2, "01", 2, number)))
+	if ((strncmp(text, "0x", 2) == 0 && parse_digits(text + 2, 16, number)) ||
+	    (strncmp(text, "0b", 2) == 0 && parse_digits(text + 2, 2, number)))
 		return 0;
 	return error_field(error, key, EINVAL, "\"%.64s\" is not a 32-bit number that starts with 0x or 0b", text);
 }
@@ -178,7 +180,7 @@ static int add_capability(void *context, json_t *item, struct vmm_error *error)
 	if (!text)
 		return schema_mismatch("a string", item, error);
 	capability.required = text[0] != '!';
-	if (!parse_digits(capability.required ? text : text + 1, "0123456789", 10, &capability.number))
+	if (!parse_digits(capability.required ? text : text + 1, 10, &capability.number))
 		return error_set(error, EINVAL, "\"%.64s\" is not a capability's number, such as \"7\" or \"!7\"",
 				 text);
 	return append(&builder->capabilities, &capability, sizeof(capability), error);

@@ -95,14 +95,6 @@ static int receive_fork(int connection, struct vmm_error *error)
 	return explain_refusal(reply, error);
 }
 
-static bool is_our_own(int connection)
-{
-	struct ucred owner = { 0 };
-
-	getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){ sizeof(owner) });
-	return owner.pid == getpid();
-}
-
 int fork_fetch(const char *socket_path, struct vmm_error *error)
 {
 	AUTO_CLOSE int connection = unix_connect(socket_path, SOCK_NONBLOCK, error);
@@ -110,7 +102,7 @@ int fork_fetch(const char *socket_path, struct vmm_error *error)
 
 	if (connection < 0)
 		return connection;
-	if (is_our_own(connection))
+	if (unix_peer(connection) == getpid())
 		return error_set(error, EDEADLK, "\"%s\" is this process's own socket; name the parent's", socket_path);
 	if (send(connection, REQUEST, strlen(REQUEST), MSG_NOSIGNAL) < 0)
 		result = error_errno(error, "cannot ask it");

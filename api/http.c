@@ -19,6 +19,18 @@ struct http_client {
 	bool ended; /* and that has been pointed out */
 };
 
+int http_socket(struct MHD_Connection *connection)
+{
+	return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+const char *http_path(const char *target)
+{
+	static const char scheme[] = "http://";
+
+	return strncmp(target, scheme, strlen(scheme)) == 0 ? strchrnul(target + strlen(scheme), '/') : target;
+}
+
 void http_note_client(void *context, struct MHD_Connection *connection, void **state,
 		      enum MHD_ConnectionNotificationCode event)
 {
@@ -29,7 +41,7 @@ void http_note_client(void *context, struct MHD_Connection *connection, void **s
 		*state = client = calloc(1, sizeof(*client));
 		if (!client)
 			return;
-		client->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+		client->socket = http_socket(connection);
 		LIST_INSERT_HEAD(&clients->open, client, link);
 	} else if (client) {
 		LIST_REMOVE(client, link);

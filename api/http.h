@@ -30,5 +30,10 @@ void http_note_client(void *context, struct MHD_Connection *connection, void **s
 /* The callback for MHD_OPTION_UNESCAPE_CALLBACK that decodes nothing: a %00 would cut a path short. */
 size_t http_keep_escapes(void *context, struct MHD_Connection *connection, char *text);
 
+int http_socket(struct MHD_Connection *connection);
+
+/* The path in the target of a request, which may be a whole URL (RFC 9112, 3.2.2). */
+const char *http_path(const char *target);
+
 /* In place of MHD_run. */
 void http_run(struct MHD_Daemon *daemon, struct http_clients *clients);

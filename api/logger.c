@@ -132,6 +132,14 @@ void logger_report(const char *format, ...)
 		(void)!fd_write_all(report_fd, line.text + strlen(prefix), line.length - strlen(prefix));
 }
 
+void logger_report_console(char *text)
+{
+	char *rest;
+
+	for (const char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest))
+		logger_report("console: %s", line);
+}
+
 void logger_notify(int fd, const char *message)
 {
 	struct line line;

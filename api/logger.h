@@ -37,6 +37,9 @@ void logger_write(void *context, const struct vmm_log_entry *entry);
 /* Tells the user why the process is about to end: "vmm: message" on stderr, and a line in the log's file. */
 void logger_report(const char *format, ...) PRINTF(1, 2);
 
+/* Reports each line of a guest's console. It changes the text. */
+void logger_report_console(char *text);
+
 /* Writes "vmm: message" to a non-blocking pipe, or to stderr if fd is -1, unless that would have to wait. */
 void logger_notify(int fd, const char *message);
 

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/http.h"
+#include "api/number.h"
 #include "base/clock.h"
 
 #define MAX_TOKEN_SECONDS 21600
@@ -43,17 +45,10 @@ static const char *header(struct MHD_Connection *connection, const char *name)
 	return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
 }
 
-/* Returns -1 unless text is all digits. A number that is too large becomes the largest. */
-static long long parse_number(const char *text)
-{
-	return *text && !text[strspn(text, "0123456789")] ? strtoll(text, NULL, 10) : -1;
-}
-
 /* The URL's path for free(), without repeated slashes. */
 static char *clean_path(const char *url)
 {
-	static const char scheme[] = "http://";
-	char *path = strdup(strncmp(url, scheme, strlen(scheme)) != 0 ? url : strchrnul(url + strlen(scheme), '/'));
+	char *path = strdup(http_path(url));
 	size_t length = 0;
 
 	if (!path)
@@ -69,9 +64,13 @@ static char *clean_path(const char *url)
 static json_t *child(json_t *parent, char *name)
 {
 	size_t length = 0;
+	uint64_t index;
 
-	if (json_is_array(parent))
-		return name[0] == '0' && name[1] ? NULL : json_array_get(parent, (size_t)parse_number(name));
+	if (json_is_array(parent)) {
+		if ((name[0] == '0' && name[1]) || !number_parse(name, 10, SIZE_MAX, &index))
+			return NULL;
+		return json_array_get(parent, index);
+	}
 	for (const char *from = name; *from; from++) {
 		if (from[0] == '~' && (from[1] == '0' || from[1] == '1'))
 			name[length++] = *++from == '0' ? (char)'~' : (char)'/';
@@ -187,7 +186,7 @@ static struct answer put(struct mmds_http *http, struct MHD_Connection *connecti
 	const char *name =
 		header(connection, TOKEN_HEADER TTL_SUFFIX) ? TOKEN_HEADER TTL_SUFFIX : EC2_TOKEN_HEADER TTL_SUFFIX;
 	const char *lifetime = header(connection, name);
-	long long seconds = lifetime ? parse_number(lifetime) : -1;
+	uint64_t seconds;
 	struct mmds_token token;
 	struct answer answer;
 
@@ -196,10 +195,10 @@ static struct answer put(struct mmds_http *http, struct MHD_Connection *connecti
 		return say(MHD_HTTP_BAD_REQUEST, "A request with X-Forwarded-For gets no token.");
 	if (strcmp(path, TOKEN_PATH) != 0)
 		return not_found(url);
-	if (seconds < 1 || seconds > MAX_TOKEN_SECONDS)
+	if (!lifetime || !number_parse(lifetime, 10, MAX_TOKEN_SECONDS, &seconds) || !seconds)
 		return say(MHD_HTTP_BAD_REQUEST, "Give the token's lifetime in " TOKEN_HEADER TTL_SUFFIX ": 1 to %d.",
 			   MAX_TOKEN_SECONDS);
-	token = mmds_token_issue(&http->key, clock_now() - http->epoch + (uint64_t)seconds * NS_PER_S);
+	token = mmds_token_issue(&http->key, clock_now() - http->epoch + seconds * NS_PER_S);
 	answer = say(MHD_HTTP_OK, "%s", token.text);
 	answer.header = name;
 	answer.header_value = lifetime;

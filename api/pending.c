@@ -133,9 +133,7 @@ size_t pendings_list_waits(const struct pendings *all, struct pollfd *waits)
 		const struct pollfd *wanted = pending->exchange->waits;
 		size_t first = count;
 
-		waits[count++] = (struct pollfd){ .fd = MHD_get_connection_info(pending->connection,
-										MHD_CONNECTION_INFO_CONNECTION_FD)
-								->connect_fd };
+		waits[count++] = (struct pollfd){ .fd = http_socket(pending->connection) };
 		for (size_t i = 0; i < EXCHANGE_WAITS; i++)
 			if (wanted[i].events && wanted[i].fd >= 0)
 				waits[count++] = wanted[i];

@@ -16,6 +16,9 @@ handler_t get_sandbox_file, put_sandbox_file;
 /* sandbox_life.c */
 handler_t reply_when_ready, put_sandbox_template, stop_sandbox;
 
+/* Resumes a guest that is paused, and starts api->sandbox_stop unless that is under way. */
+int sandbox_begin_stop(struct api *api, uint32_t grace_ms, struct vmm_error *error);
+
 /* How api->sandbox_stop went, once it has ended. error may quote the guest. */
 int sandbox_stop_result(const struct api *api, struct vmm_error *error);
 

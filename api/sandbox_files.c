@@ -2,6 +2,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "api/number.h"
 #include "api/sandbox.h"
 #include "base/fd.h"
 
@@ -167,9 +168,9 @@ static bool answer_put(struct exchange *exchange, struct api_reply *reply)
 
 static int decode_mode(const char *text, uint32_t *mode, struct vmm_error *error)
 {
-	unsigned long number = strtoul(text, NULL, 8);
+	uint64_t number;
 
-	if (text[strspn(text, "01234567")] || !number || number > MAX_MODE)
+	if (!number_parse(text, 8, MAX_MODE, &number) || !number)
 		return error_field(error, "mode", EINVAL, "\"%.16s\" is not an octal number from 1 to %o", text,
 				   MAX_MODE);
 	*mode = (uint32_t)number;

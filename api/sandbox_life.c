@@ -1,6 +1,7 @@
 /* The requests that wait for the whole sandbox: for its boot, for a template of it, and for its stop. */
 #include <string.h>
 
+#include "api/number.h"
 #include "api/sandbox.h"
 
 struct waiter {
@@ -110,6 +111,15 @@ int put_sandbox_template(struct call *call, struct vmm_error *error)
 
 /* ---- DELETE /sandbox. The job is the process's, so that the stop goes on without its client. ---- */
 
+int sandbox_begin_stop(struct api *api, uint32_t grace_ms, struct vmm_error *error)
+{
+	int result = vmm_resume(api->vm, error);
+
+	if (result < 0 || api->sandbox_stop)
+		return result;
+	return vmm_sandbox_stop(api->sandbox, grace_ms, &api->sandbox_stop, error);
+}
+
 int sandbox_stop_result(const struct api *api, struct vmm_error *error)
 {
 	int result = vmm_sandbox_wait(api->sandbox_stop, 0, NULL, error);
@@ -132,9 +142,9 @@ static bool answer_stop(struct exchange *exchange, struct api_reply *reply)
 
 static int decode_grace(const char *text, uint32_t *grace_ms, struct vmm_error *error)
 {
-	unsigned long number = strtoul(text, NULL, 10);
+	uint64_t number;
 
-	if (!*text || text[strspn(text, "0123456789")] || number > UINT32_MAX)
+	if (!number_parse(text, 10, UINT32_MAX, &number))
 		return error_field(error, "grace_ms", EINVAL, "\"%.16s\" is not a number from 0 to %u", text,
 				   UINT32_MAX);
 	*grace_ms = (uint32_t)number;
@@ -148,15 +158,12 @@ int stop_sandbox(struct call *call, struct vmm_error *error)
 	} query = { 0 };
 	static const struct field fields[] = { FIELD(query, grace_ms), { 0 } };
 	static const struct exchange_ops ops = { .answer = answer_stop, .destroy = destroy };
-	struct api *api = call->api;
 	uint32_t grace_ms = DEFAULT_GRACE_MS;
 	int result = schema_decode(fields, call->body, &query, error);
 
 	if (!result && query.grace_ms)
 		result = decode_grace(query.grace_ms, &grace_ms, error);
 	if (!result)
-		result = vmm_resume(api->vm, error);
-	if (!result && !api->sandbox_stop)
-		result = vmm_sandbox_stop(api->sandbox, grace_ms, &api->sandbox_stop, error);
+		result = sandbox_begin_stop(call->api, grace_ms, error);
 	return result ?: begin(call, &ops, "", error);
 }

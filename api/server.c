@@ -41,8 +41,7 @@ static struct api_reply refuse_size(const struct server *server)
 static enum MHD_Result refuse_early(struct server *server, struct MHD_Connection *connection, struct api_reply reply)
 {
 	fd_close(&server->refused);
-	server->refused =
-		fd_duplicate(MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, NULL);
+	server->refused = fd_duplicate(http_socket(connection), NULL);
 	return send_reply(connection, reply);
 }
 
@@ -60,14 +59,6 @@ static enum MHD_Result receive(const struct server *server, struct upload *uploa
 	upload->length += *length;
 	*length = 0;
 	return MHD_YES;
-}
-
-/* A request line may hold a whole URL (RFC 9112, 3.2.2). */
-static const char *path_of(const char *target)
-{
-	static const char scheme[] = "http://";
-
-	return strncmp(target, scheme, strlen(scheme)) == 0 ? strchrnul(target + strlen(scheme), '/') : target;
 }
 
 static int decode_parameter(json_t *query, const char *key, const char *escaped, struct vmm_error *error)
@@ -130,7 +121,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 {
 	struct server *server = context;
 	struct upload *upload = *state;
-	struct api_request request = { .method = method, .path = path_of(target) };
+	struct api_request request = { .method = method, .path = http_path(target) };
 	struct api_reply reply;
 
 	http_note_progress(&server->clients);
@@ -148,7 +139,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	request.body = upload->bytes;
 	request.length = upload->length;
 	request.query = upload->query;
-	request.connection = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+	request.connection = http_socket(connection);
 	reply = routes_serve(server->api, &request);
 	if (!reply.exchange)
 		return send_reply(connection, reply);

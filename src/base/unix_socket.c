@@ -91,3 +91,11 @@ int unix_listen(const char *path, struct vmm_error *error)
 		unlink(address.sun_path);
 	return result < 0 ? result : fd_take(&fd);
 }
+
+pid_t unix_peer(int connection)
+{
+	struct ucred peer = { 0 };
+
+	getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) });
+	return peer.pid;
+}

@@ -1,6 +1,7 @@
 /* Unix stream sockets with a path. */
 #pragma once
 
+#include <sys/types.h>
 #include <sys/un.h>
 
 #include "base/error.h"
@@ -14,3 +15,6 @@ int unix_listen(const char *path, struct vmm_error *error);
 
 /* Returns a connected socket. flags is 0 or SOCK_NONBLOCK, with which a full backlog gives -EAGAIN. */
 int unix_connect(const char *path, int flags, struct vmm_error *error);
+
+/* The process at the other end of a connection, or 0 if that is not known. */
+pid_t unix_peer(int connection);

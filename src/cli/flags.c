@@ -6,7 +6,6 @@
 
 #define DEFAULT_SOCKET "/run/firecracker.socket"
 #define ID_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-"
-#define MAX_ID_LENGTH 64
 
 static const struct option_row rows[] = {
 	{ "config-file", "FILE", "boot or restore the VM that this JSON describes", OPTION_IN(flags, config_file) },
@@ -44,17 +43,22 @@ static const struct option_row rows[] = {
 /* main prints the usage, with the list of commands. */
 const struct syntax monitor_syntax = { "vmm", "", .rows = rows, .once = true, .no_dashed_values = true };
 
+bool flags_is_id(const char *text)
+{
+	size_t length = strspn(text, ID_CHARACTERS);
+
+	return length && length <= MAX_ID_LENGTH && !text[length];
+}
+
 static int check(const struct flags *flags, struct vmm_error *error)
 {
-	size_t id_length = strspn(flags->id, ID_CHARACTERS);
-
 	if (flags->enable_pci)
 		return error_set(error, ENOTSUP, "--enable-pci: PCI is not supported; all devices are on virtio-mmio");
 	if (flags->no_api && !flags->config_file)
 		return error_set(error, EINVAL, "--no-api needs --config-file");
 	if (flags->no_seccomp && flags->seccomp_filter)
 		return error_set(error, EINVAL, "give either --no-seccomp or --seccomp-filter");
-	if (!id_length || id_length > MAX_ID_LENGTH || flags->id[id_length])
+	if (!flags_is_id(flags->id))
 		return error_set(error, EINVAL, "--id takes 1 to %d letters, digits and hyphens, not \"%s\"",
 				 MAX_ID_LENGTH, flags->id);
 	return 0;

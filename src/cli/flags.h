@@ -4,6 +4,8 @@
 #include "api/logger.h"
 #include "cli/options.h"
 
+#define MAX_ID_LENGTH 64
+
 struct flags {
 	const char *stray_word; /* the first that is no flag; the others are then unchecked */
 	const char *api_sock;
@@ -31,6 +33,9 @@ struct flags {
 };
 
 extern const struct syntax monitor_syntax;
+
+/* Whether it will do for --id, which the jailer passes on. */
+bool flags_is_id(const char *text);
 
 /* Fills in the defaults too. */
 int flags_parse(char **argv, struct flags *flags, struct vmm_error *error);

@@ -6,11 +6,11 @@
 #include <unistd.h>
 
 #include "api/logger.h"
+#include "cli/flags.h"
 #include "cli/process.h"
 #include "jail/jail.h"
 #include "jail/pool.h"
 
-#define MAX_ID_LENGTH 64
 #define MAX_POOL_SIZE 65536
 #define NO_ID UINT32_MAX /* to the kernel, "leave it as it is" */
 
@@ -99,9 +99,7 @@ static int parse_limit(struct jail *jail, const char *text, struct vmm_error *er
 
 static int check_id(const char *id, struct vmm_error *error)
 {
-	size_t length = strspn(id, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-");
-
-	if (!length || length > MAX_ID_LENGTH || id[length])
+	if (!flags_is_id(id))
 		return error_set(error, EINVAL, "\"%s\" is not 1 to %d letters, digits and hyphens", id, MAX_ID_LENGTH);
 	return 0;
 }

@@ -61,10 +61,7 @@ int monitor_sandbox_signal_event(void)
 int monitor_sandbox_stop(struct api *api, struct vmm_error *error)
 {
 	fd_close(&signal_event);
-	if (api->sandbox_stop)
-		return 0;
-	return vmm_resume(api->vm, error)
-		       ?: vmm_sandbox_stop(api->sandbox, DEFAULT_GRACE_MS, &api->sandbox_stop, error);
+	return sandbox_begin_stop(api, DEFAULT_GRACE_MS, error);
 }
 
 static int give_up_files(void)
@@ -134,11 +131,9 @@ const struct sandbox_hooks monitor_sandbox_hooks = { confine_thread, confine_enc
 static void report(void *argument)
 {
 	struct last_words *words = argument;
-	char *rest;
 
 	logger_report("%s", words->error.message);
-	for (const char *line = strtok_r(words->console, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest))
-		logger_report("console: %s", line);
+	logger_report_console(words->console);
 }
 
 enum process_status monitor_sandbox_conclude(struct api *api)

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/number.h"
+
 #define LINE_COLUMNS 80
 #define HELP_COLUMN 32
 
@@ -82,9 +84,7 @@ static int refuse_unknown(const struct syntax *syntax, const char *word, size_t 
 
 int options_number(const char *text, uint64_t min, uint64_t max, uint64_t *number, struct vmm_error *error)
 {
-	errno = 0;
-	*number = strtoull(text, NULL, 10);
-	if (!*text || text[strspn(text, "0123456789")] || errno || *number < min || *number > max)
+	if (!number_parse(text, 10, max, number) || *number < min)
 		return error_set(error, EINVAL, "\"%s\" is not a number from %" PRIu64 " to %" PRIu64, text, min, max);
 	return 0;
 }

@@ -10,6 +10,7 @@
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/unix_socket.h"
 #include "cli/docker.h"
 #include "cli/run/commands.h"
 #include "cli/run/session.h"
@@ -224,7 +225,7 @@ int ps_main(UNUSED int argc, char **argv)
 static int ask_to_stop(struct named_vm *vm, int grace_ms, struct vmm_error *error)
 {
 	AUTO_CLOSE int connection = names_dial(&vm->paths, error);
-	AUTO_CLOSE int process = connection < 0 ? -1 : pidfd_open(names_owner(connection), 0);
+	AUTO_CLOSE int process = connection < 0 ? -1 : pidfd_open(unix_peer(connection), 0);
 	siginfo_t request = { .si_signo = SIGTERM, .si_code = SI_QUEUE, .si_int = grace_ms };
 
 	if (connection < 0)
@@ -351,7 +352,7 @@ static bool report_cause(const struct named_vm *vm)
 	record_get_cause(&vm->record, &cause);
 	if (*cause.message)
 		logger_report("%s", cause.message);
-	session_report_console(cause.console);
+	logger_report_console(cause.console);
 	if (vm->is_running || vm->record.header.state >= RECORD_EXITED)
 		return true;
 	logger_report("the process of the VM named %s was killed", vm->paths.name);

@@ -97,14 +97,6 @@ int names_look_up(const struct name_paths *paths, struct record *record, struct 
 	if (probe < 0)
 		return probe;
 	record->header =
-		(struct record_header){ .pid = (uint32_t)names_owner(probe), .output = OUTPUT_LOST, .status = -1 };
+		(struct record_header){ .pid = (uint32_t)unix_peer(probe), .output = OUTPUT_LOST, .status = -1 };
 	return 1;
-}
-
-pid_t names_owner(int connection)
-{
-	struct ucred owner = { 0 };
-
-	getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){ sizeof(owner) });
-	return owner.pid;
 }

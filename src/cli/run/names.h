@@ -24,6 +24,3 @@ int names_dial(const struct name_paths *paths, struct vmm_error *error);
 /* Opens the record of a VM that runs or has failed; record->fd is -1 if a running one has none. Removes what a killed
  * VM has left. Returns 1 if it runs, 0 if it has failed, or -ENOENT. */
 int names_look_up(const struct name_paths *paths, struct record *record, struct vmm_error *error);
-
-/* The process behind a connection from names_dial. */
-pid_t names_owner(int connection);

@@ -16,20 +16,12 @@
 
 #define ANSWER_WAIT_NS (130 * NS_PER_S) /* a VM answers once its guest has booted */
 
-void session_report_console(char *text)
-{
-	char *rest;
-
-	for (const char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
-		logger_report("console: %s", line);
-}
-
 static void report_console(struct session *session)
 {
 	char text[4 * KIB];
 
 	vmm_sandbox_console(session->sandbox, text, sizeof(text));
-	session_report_console(text);
+	logger_report_console(text);
 }
 
 int session_fail(struct session *session, int result, const struct vmm_outcome *outcome)

@@ -43,8 +43,5 @@ struct vmm_command session_command(const struct session *session);
 /* Reports session->error for a result of the library's or the watch's. outcome may be NULL. */
 int session_fail(struct session *session, int result, const struct vmm_outcome *outcome);
 
-/* Prints lines of the guest's console. It changes the text. */
-void session_report_console(char *text);
-
 /* Says so if the command lacked memory. */
 #define SESSION_OUT_OF_MEMORY "the guest ran out of memory, and its kernel killed a process; --memory gives it more"
