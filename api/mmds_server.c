@@ -74,7 +74,7 @@ static int confine(void *context, UNUSED enum vmm_thread role)
 {
 	const struct mmds_server_options *options = context;
 
-	return options->thread_start ? options->thread_start(options->context) : 0;
+	return options->thread_start ? options->thread_start() : 0;
 }
 
 static int launch(struct mmds_server *server, struct vmm_error *error)

@@ -9,10 +9,8 @@ struct mmds_server;
 struct mmds_server_options {
 	struct vmm *vm;
 	struct mmds_store *store;
-	/* Runs first on the new thread: the place for its seccomp filter. A negative errno fails the start. Optional.
-	 */
-	int (*thread_start)(void *context);
-	void *context;
+	/* Optional. Runs first on the new thread, to confine it. A negative errno fails the start. */
+	int (*thread_start)(void);
 };
 
 /* Call it after vmm_start or vmm_snapshot_load; a guest that connects sooner is kept waiting. It returns once the

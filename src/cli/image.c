@@ -8,6 +8,7 @@
 #include "api/document.h"
 #include "api/logger.h"
 #include "base/fd.h"
+#include "cli/options.h"
 #include "cli/process.h"
 #include "cli/run/values.h"
 #include "cli/terminal.h"
@@ -40,7 +41,7 @@ static int take_size(void *target, UNUSED const struct option_row *row, const ch
 	return value_size(value, MIB, IMAGE_MOST_SIZE, &((struct image_options *)target)->size, error);
 }
 
-const struct syntax image_syntax = {
+static const struct syntax image_syntax = {
 	.command = "vmm image",
 	.usage = "Usage: vmm image build [OPTION...] SOURCE IMAGE\n"
 		 "       vmm image pull [OPTION...] REF...\n"
@@ -242,19 +243,18 @@ static int run_action(const struct action *action, char **argv)
 		return refuse("build, pull, list or remove");
 	if (arguments.operand_count < action->least || arguments.operand_count > action->most)
 		return refuse(action->operands);
-	arguments.operands[arguments.operand_count] = NULL;
 	return action->run(&options, arguments.operands);
 }
 
-int image_build_main(UNUSED int argc, char **argv)
+int image_build_main(char **argv)
 {
 	/* Under this name every failure has the status 1. */
 	return run_action(&actions[0], argv) ? STATUS_FAILURE : STATUS_OK;
 }
 
-int image_main(int argc, char **argv)
+int image_main(char **argv)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(actions) && argc > 1; i++)
+	for (size_t i = 0; i < ARRAY_SIZE(actions) && argv[1]; i++)
 		if (!strcmp(argv[1], actions[i].name))
 			return run_action(&actions[i], argv + 1);
 	return run_action(NULL, argv);

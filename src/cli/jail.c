@@ -7,6 +7,7 @@
 
 #include "api/logger.h"
 #include "cli/flags.h"
+#include "cli/options.h"
 #include "cli/process.h"
 #include "jail/jail.h"
 #include "jail/pool.h"
@@ -145,7 +146,7 @@ static int take(void *target, const struct option_row *row, const char *value, s
 	}
 }
 
-const struct syntax jail_syntax = {
+static const struct syntax jail_syntax = {
 	.command = "vmm jail",
 	.usage = "Usage: vmm jail --id ID --uid UID --gid GID [OPTIONS] [-- VMM FLAGS...]\n"
 		 "       vmm jail --create-pool CGROUP --pool-size N --cgroup FILE=VALUE...\n"
@@ -239,9 +240,18 @@ static int run(struct request *request, char **argv, struct vmm_error *error)
 	return carry_out(request, strcmp(basename(argv[0]), "jailer") == 0, error);
 }
 
-int jail_main(int argc, char **argv)
+static size_t count_words(char *const *argv)
 {
-	AUTO_FREE const char **settings = calloc((size_t)argc, sizeof(*settings));
+	size_t count = 0;
+
+	while (argv[count])
+		count++;
+	return count;
+}
+
+int jail_main(char **argv)
+{
+	AUTO_FREE const char **settings = calloc(count_words(argv), sizeof(*settings));
 	struct request request = { .jail.base = "/srv/jailer", .settings = settings };
 	struct vmm_error error;
 	int result = settings ? run(&request, argv, &error) : error_no_memory(&error);

@@ -1,9 +1,5 @@
 #pragma once
 
-#include "cli/options.h"
-
-extern const struct syntax jail_syntax;
-
 /* `vmm jail`, and the executable under the name `jailer`. argv[0] is either word. Call it before anything else has
  * touched signals or the terminal. Returns an exit status, unless the process has become the VMM. */
-int jail_main(int argc, char **argv);
+int jail_main(char **argv);

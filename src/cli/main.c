@@ -15,12 +15,12 @@
 #include "container/runtime.h"
 #include "jail/startup.h"
 
-static int help_main(int argc, char **argv);
-static int version_main(int argc, char **argv);
+static int help_main(char **argv);
+static int version_main(char **argv);
 
 static const struct command {
 	char name[12];
-	int (*run)(int argc, char **argv);
+	int (*run)(char **argv);
 	char summary[60];
 } commands[] = {
 	{ "run", run_main, "run one command in a throwaway VM" },
@@ -100,7 +100,7 @@ static void print_version(void)
 }
 
 /* Words after the command are not passed on: `vmm help run ls` must not run anything. */
-static int help_main(UNUSED int argc, char **argv)
+static int help_main(char **argv)
 {
 	const struct command *command;
 	struct arguments arguments;
@@ -118,12 +118,12 @@ static int help_main(UNUSED int argc, char **argv)
 	}
 	command = find_command(arguments.operands[0]);
 	if (command)
-		return command->run(2, (char *[]){ arguments.operands[0], "--help", NULL });
+		return command->run((char *[]){ arguments.operands[0], "--help", NULL });
 	explain_word(arguments.operands[0], &error);
 	return refuse(&error);
 }
 
-static int version_main(UNUSED int argc, char **argv)
+static int version_main(char **argv)
 {
 	struct arguments arguments;
 	struct vmm_error error;
@@ -173,12 +173,12 @@ static int dispatch(int argc, char **argv)
 	const struct command *command = argc > 1 ? find_command(argv[1]) : NULL;
 
 	if (called("jailer"))
-		return jail_main(argc, argv);
+		return jail_main(argv);
 	if (called("vmm-runtime"))
 		return runtime_main(argv);
 	if (called("vmm-image"))
-		return image_build_main(argc, argv);
-	return command ? command->run(argc - 1, argv + 1) : monitor_main(argc, argv);
+		return image_build_main(argv);
+	return command ? command->run(argv + 1) : monitor_main(argc, argv);
 }
 
 int main(int argc, char **argv)

@@ -49,7 +49,7 @@ static void require(int result, const char *flag, const struct vmm_error *error)
 	process_exit(STATUS_FAILURE);
 }
 
-static int confine_metadata_thread(UNUSED void *context)
+static int confine_metadata_thread(void)
 {
 	return seccomp_confine(ROLE_METADATA, NULL);
 }
@@ -85,7 +85,7 @@ static void on_starting(void)
 /* The guest is running by now, so a failure here cannot be taken back. */
 static void on_start_ended(bool started)
 {
-	struct mmds_server_options metadata = { api.vm, &api.metadata, confine_metadata_thread, NULL };
+	struct mmds_server_options metadata = { api.vm, &api.metadata, confine_metadata_thread };
 	struct vmm_error error;
 
 	if (!started) {

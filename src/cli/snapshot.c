@@ -9,6 +9,7 @@
 #include "api/document.h"
 #include "api/logger.h"
 #include "api/section.h"
+#include "cli/options.h"
 #include "cli/process.h"
 #include "cli/terminal.h"
 
@@ -27,7 +28,7 @@ static const struct option_row options[] = {
 	{ .name = "" },
 };
 
-const struct syntax snapshot_syntax = {
+static const struct syntax snapshot_syntax = {
 	.command = "vmm snapshot",
 	.usage = "Usage: vmm snapshot inspect [--json] STATE\n"
 		 "       vmm snapshot merge [--output FILE] [--trust-holes] BASE DIFF...\n"
@@ -128,7 +129,7 @@ static int merge(char *const *files, const char *output, bool trust_holes)
 	return conclude(vmm_snapshot_merge_all(&request, &error), &error);
 }
 
-int snapshot_main(UNUSED int argc, char **argv)
+int snapshot_main(char **argv)
 {
 	struct settings settings = { 0 };
 	struct arguments arguments;

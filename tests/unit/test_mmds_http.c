@@ -43,7 +43,7 @@ int __wrap_vmm_mmds_open(UNUSED struct vmm *vm, UNUSED struct vmm_error *error)
 	return ends[1];
 }
 
-static int confine(UNUSED void *context)
+static int confine(void)
 {
 	return seccomp_confine(ROLE_METADATA, NULL);
 }

@@ -45,7 +45,7 @@ static int examine(bool with_self_test)
 	return STATUS_FAILURE;
 }
 
-int doctor_main(UNUSED int argc, char **argv)
+int doctor_main(char **argv)
 {
 	struct settings settings = { 0 };
 	struct arguments arguments;

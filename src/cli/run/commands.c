@@ -300,27 +300,27 @@ static int perform(const struct syntax *syntax, int (*action)(void), char **argv
 	return status;
 }
 
-int run_main(UNUSED int argc, char **argv)
+int run_main(char **argv)
 {
 	return perform(&run_syntax, do_run, argv);
 }
 
-int template_main(UNUSED int argc, char **argv)
+int template_main(char **argv)
 {
 	return perform(&template_syntax, do_template, argv);
 }
 
-int fork_main(UNUSED int argc, char **argv)
+int fork_main(char **argv)
 {
 	return perform(&fork_syntax, do_fork, argv);
 }
 
-int exec_main(UNUSED int argc, char **argv)
+int exec_main(char **argv)
 {
 	return perform(&exec_syntax, do_exec, argv);
 }
 
-int cp_main(UNUSED int argc, char **argv)
+int cp_main(char **argv)
 {
 	return perform(&cp_syntax, do_cp, argv);
 }

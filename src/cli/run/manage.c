@@ -52,14 +52,14 @@ static const struct option_row logs_rows[] = {
 	{ .name = "" },
 };
 
-const struct syntax ps_syntax = {
+static const struct syntax ps_syntax = {
 	"vmm ps",
 	"usage: vmm ps [OPTIONS]\n\nLists your named VMs.\n",
 	.foreign = docker_ps_options,
 	.rows = ps_rows,
 };
 
-const struct syntax stop_syntax = {
+static const struct syntax stop_syntax = {
 	"vmm stop",
 	"usage: vmm stop [OPTIONS] NAME...\n\n"
 	"Sends SIGTERM to a VM's processes, waits for them for the grace period, and ends the VM.\n"
@@ -70,7 +70,7 @@ const struct syntax stop_syntax = {
 	.operands = ANY_OPERANDS,
 };
 
-const struct syntax logs_syntax = {
+static const struct syntax logs_syntax = {
 	"vmm logs",
 	"usage: vmm logs [OPTIONS] NAME\n\nPrints the last megabyte of the output of a detached VM's command.\n",
 	.foreign = docker_logs_options,
@@ -78,7 +78,7 @@ const struct syntax logs_syntax = {
 	.operands = 1,
 };
 
-const struct syntax wait_syntax = {
+static const struct syntax wait_syntax = {
 	"vmm wait",
 	"usage: vmm wait NAME\n\nWaits for a VM's command, or else for the VM's end.\n"
 	"Prints the status, and exits with it.\n",
@@ -186,7 +186,7 @@ static int list_vm(const char *name, const struct settings *settings, json_t *li
 	return result < 0 ? run_report(&error) : 0;
 }
 
-int ps_main(UNUSED int argc, char **argv)
+int ps_main(char **argv)
 {
 	AUTO_FREE struct dirent **entries = NULL;
 	json_auto_t *list = json_array();
@@ -298,7 +298,7 @@ static int finish_stop(struct stopping *stopping, struct vmm_error *error)
 			 vm->record.header.pid);
 }
 
-int stop_main(UNUSED int argc, char **argv)
+int stop_main(char **argv)
 {
 	struct settings settings = { .grace_ns = UINT64_MAX };
 	AUTO_FREE struct stopping *all = NULL;
@@ -359,7 +359,7 @@ static bool report_cause(const struct named_vm *vm)
 	return false;
 }
 
-int logs_main(UNUSED int argc, char **argv)
+int logs_main(char **argv)
 {
 	struct settings settings = { 0 };
 	struct arguments arguments;
@@ -385,7 +385,7 @@ int logs_main(UNUSED int argc, char **argv)
 	return report_cause(&vm) ? 0 : VMM_STATUS_FAILED;
 }
 
-int wait_main(UNUSED int argc, char **argv)
+int wait_main(char **argv)
 {
 	struct settings settings = { 0 };
 	struct arguments arguments;
