@@ -9,7 +9,7 @@ int fork_main(char **argv);
 int exec_main(char **argv);
 int cp_main(char **argv);
 
-/* manage.c: those that need only a named VM's record and process */
+/* ps.c, stop.c and follow.c: those that need only a named VM's record and process */
 int ps_main(char **argv);
 int stop_main(char **argv);
 int logs_main(char **argv);

@@ -20,12 +20,11 @@ struct session {
 int session_create(struct session *session);
 int session_attach(struct session *session);
 
-int session_copy_in(struct session *session);
-
 /* Copies in, runs the command in the foreground, and copies out. Returns the command's status too. */
 int session_run(struct session *session);
 
-/* Takes the status so far, and returns the new one. */
+/* session_copy.c. The second takes the status so far, and returns the new one. */
+int session_copy_in(struct session *session);
 int session_copy_out(struct session *session, int status);
 
 /* Keeps session->error in the record, as the cause of the end. Returns the status. */
@@ -43,5 +42,4 @@ struct vmm_command session_command(const struct session *session);
 /* Reports session->error for a result of the library's or the watch's. outcome may be NULL. */
 int session_fail(struct session *session, int result, const struct vmm_outcome *outcome);
 
-/* Says so if the command lacked memory. */
 #define SESSION_OUT_OF_MEMORY "the guest ran out of memory, and its kernel killed a process; --memory gives it more"
