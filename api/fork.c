@@ -6,7 +6,6 @@
 #include <unistd.h>
 #include <vmm_fork.h>
 
-#include "api/document.h"
 #include "base/fd.h"
 #include "base/fd_pass.h"
 #include "base/unix_socket.h"

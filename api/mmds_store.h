@@ -1,5 +1,5 @@
-/* The metadata service's JSON document. The control thread changes it while the server's thread reads it: a change
- * builds a new document and swaps it in. Only the control thread counts references, since jansson's counts do not order
+/* The metadata service's JSON document. The main thread changes it while the server's thread reads it: a change
+ * builds a new document and swaps it in. Only the main thread counts references, since jansson's counts do not order
  * a reader's last use before another thread's free. */
 #pragma once
 

@@ -1,9 +1,7 @@
 /* PUT /sandbox, which starts the process's VM as a sandbox, and the table of the sandbox's routes. */
 #include "api/sandbox.h"
 
-#include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <vmm_fork.h>
 

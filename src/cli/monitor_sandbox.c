@@ -1,7 +1,6 @@
 #include "cli/monitor_sandbox.h"
 
 #include <signal.h>
-#include <string.h>
 
 #include "api/logger.h"
 #include "api/sandbox.h"

@@ -1,4 +1,4 @@
-/* What the monitor does besides when its VM is a sandbox. */
+/* What the monitor also does when its VM is a sandbox. */
 #pragma once
 
 #include "api/api.h"

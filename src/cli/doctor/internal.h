@@ -14,7 +14,7 @@ struct check {
 /* text may be NULL. */
 void report_line(const char *verdict, const char *name, const char *text);
 
-/* Each returns whether guests can do without the thing, or need not. */
+/* Each returns false if something essential is missing. */
 bool report(const char *name, bool present, bool essential, const char *advice);
 bool report_checks(const struct check *checks, size_t count);
 

@@ -1,12 +1,8 @@
 /* Real guests, with the same random data sent over each device and compared on its return. Only loopback is used. */
 #include <arpa/inet.h>
-#include <fcntl.h>
 #include <jansson.h>
 #include <poll.h>
 #include <stdio.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/fd.h"

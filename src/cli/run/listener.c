@@ -1,7 +1,6 @@
 #include "cli/run/listener.h"
 
 #include <fcntl.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 

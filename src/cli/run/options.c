@@ -38,7 +38,7 @@ enum {
 	MAKES_VM = VERB_RUN | VERB_TEMPLATE,
 	RUNS = MAKES_VM | VERB_EXEC,
 	ANY = RUNS | VERB_CP,
-	AT_BOOT = 16, /* a template has settled it */
+	AT_BOOT = VERB_FORK << 1, /* a template has settled it */
 	BOOTS = MAKES_VM | AT_BOOT,
 };
 

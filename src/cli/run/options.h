@@ -7,7 +7,7 @@
 #include "cli/run/values.h"
 #include "image/pull.h"
 
-enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4, VERB_CP = 8, VERB_FORK = 32 };
+enum run_verb { VERB_RUN = 1, VERB_TEMPLATE = 2, VERB_EXEC = 4, VERB_CP = 8, VERB_FORK = 16 };
 
 struct run_options {
 	const char *operand;        /* the template's directory, or the VM's name */
@@ -26,7 +26,7 @@ struct run_options {
 	bool inherits_net, inherits_grace;
 
 	struct vmm_sandbox_options sandbox;
-	char name[VMM_SANDBOX_MAX_NAME + 1]; /* made up if sandbox.name was not given */
+	char name[VMM_SANDBOX_MAX_NAME + 1]; /* made up unless is_named */
 	bool is_named;
 	bool detach;
 	bool remove;         /* a detached VM ends with its command */

@@ -43,7 +43,7 @@ struct record {
 	struct record_header header;
 };
 
-/* ---- The VM's process. A write that fails, as on a full disk, must not end the VM, and is only noted. ---- */
+/* ---- The VM's process. A write that fails, as on a full disk, is ignored: it must not end the VM. ---- */
 
 int record_create(struct record *record, const char *path, struct vmm_error *error);
 
