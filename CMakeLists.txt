@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(vmm VERSION 0.1.0 LANGUAGES C ASM DESCRIPTION "A micro-VM monitor for KVM")
+project(vmm VERSION 0.2.0 LANGUAGES C ASM DESCRIPTION "A micro-VM monitor for KVM")
 
 include(CMakeDependentOption)
 string(COMPARE NOTEQUAL "${PROJECT_IS_TOP_LEVEL}" ON subproject)
