@@ -6,12 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import REPOSITORY, TIMEOUT, sh
+from harness import REPOSITORY, TIMEOUT, attempt, sh
+from harness.host import write_script
 
 
 def script(name: str, *arguments: object, **options) -> subprocess.CompletedProcess:
-    command = [REPOSITORY / "scripts" / name, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
+    return attempt(REPOSITORY / "scripts" / name, *arguments, **options)
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,7 @@ def on_distribution(folder: Path, release: str, *command: object) -> subprocess.
     hide = 'mount --bind "$0" /etc/os-release && mount -t tmpfs none /usr/src && exec "$@"'
     env = os.environ | {"XDG_CACHE_HOME": str(folder), "PATH": f"{folder}/bin:{os.environ['PATH']}"}
     env.pop("VMM_KERNEL_SOURCE", None)
-    words = ["unshare", "--mount", "--net", "sh", "-c", hide, folder / "os-release", *command]
-    return subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT, env=env)
-
-
-def put_program(path: Path, text: str) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
+    return attempt("unshare", "--mount", "--net", "sh", "-c", hide, folder / "os-release", *command, env=env)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +87,10 @@ def put_program(path: Path, text: str) -> None:
 )
 def test_setup_names_what_another_distribution_lacks(tmp_path: Path, release, query, advice):
     setup = [tmp_path, release, REPOSITORY / "scripts/setup"]
-    put_program(tmp_path / "bin" / query, 'case "$*" in *liburing* | *passt) exit 1 ;; esac; printf installed')
+    write_script(tmp_path / "bin" / query, 'case "$*" in *liburing* | *passt) exit 1 ;; esac; printf installed')
     done = on_distribution(*setup, "--no-tests")
     assert done.returncode == 1 and done.stderr.endswith(advice + "\n")
-    put_program(tmp_path / "bin" / query, "printf installed")
+    write_script(tmp_path / "bin" / query, "printf installed")
     assert on_distribution(*setup, "--no-tests").returncode == 0
     done = on_distribution(*setup)
     assert done.returncode == 1 and "the system tests need Debian" in done.stderr
@@ -134,7 +127,7 @@ def test_the_kernels_source_need_not_be_debians(tmp_path: Path):
 
 
 def test_a_release_build_that_fails_leaves_no_package(tmp_path: Path):
-    put_program(tmp_path / "engine", "cat >/dev/null; exit 1")
+    write_script(tmp_path / "engine", "cat >/dev/null; exit 1")
     done = script(
         "build-release", "--output", tmp_path / "out", env=os.environ | {"VMM_ENGINE": str(tmp_path / "engine")}
     )

@@ -8,7 +8,6 @@
  * Allocations fail in our own malloc. System calls fail in the parent, which traces only the thread that builds. The
  * working folder holds the images "disk", "direct" and "pmem", and the network namespace has the tap "tap0".
  */
-#include <dirent.h>
 #include <err.h>
 #include <fcntl.h>
 #include <malloc.h>
@@ -26,6 +25,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "jail/seccomp.h"
+#include "tests/library/process.h"
 
 #define SETTLE_NS (30 * NS_PER_S)
 #define SYSCALL_STOP (SIGTRAP | 0x80)
@@ -208,24 +208,11 @@ struct holdings {
 	long blocks, mapped_kib, descriptors, threads, files;
 };
 
-static long count_entries(const char *path)
-{
-	DIR *folder = opendir(path);
-	long count = 0;
-
-	if (!folder)
-		err(EXIT_FAILURE, "%s", path);
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
-}
-
 static struct holdings holdings(void)
 {
-	struct holdings held = { .descriptors = count_entries("/proc/self/fd"),
-				 .threads = count_entries("/proc/self/task"),
-				 .files = count_entries(".") };
+	struct holdings held = { .descriptors = proc_entries("/proc/self/fd"),
+				 .threads = proc_entries("/proc/self/task"),
+				 .files = proc_entries(".") };
 	FILE *sizes = fopen("/proc/self/statm", "re");
 	char line[128];
 
