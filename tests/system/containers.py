@@ -13,6 +13,8 @@ from harness import TIMEOUT, VMM, wait_until
 from harness.host import write_script
 
 BUSYBOX = Path("/bin/busybox")
+CGROUPS = Path("/sys/fs/cgroup")
+CRI = "io.kubernetes.cri."
 APPLETS = """cat chown df grep head hostname httpd id ip kill ls mkdir mknod mount nslookup ping ps readlink
     sh sleep stty tail touch true tty wc wget"""
 PR_SET_CHILD_SUBREAPER = 36
@@ -159,3 +161,12 @@ def runtime_in(folder: Path, **settings) -> Iterator[Runtime]:
         libc.prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         for name in runtime("list", "--quiet").split():
             runtime("delete", "--force", name)
+
+
+def fields(text: str) -> dict[str, str]:
+    """Of lines in the form "key: value"."""
+    return {key: " ".join(value.split()) for key, _, value in (line.partition(":") for line in text.splitlines())}
+
+
+def cgroups_of(name: str) -> list[Path]:
+    return [*CGROUPS.glob(f"vmm-{name}"), *CGROUPS.glob(f"*/vmm-{name}")]

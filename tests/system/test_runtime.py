@@ -1,7 +1,5 @@
-"""vmm-runtime with real guests, called as engines call it."""
+"""vmm-runtime with real guests, called as engines call it. test_runtime_network.py has the networks."""
 
-import contextlib
-import ctypes
 import json
 import os
 import pty
@@ -13,16 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from containers import Container, Runtime, bind, config, mount, namespaces, process, runtime_in
+from containers import CGROUPS, Container, Runtime, bind, cgroups_of, config, fields, mount, process, runtime_in
 from harness import HOST_KERNEL, TIMEOUT, mounted, sh, wait_until
 from harness.run import read_until
-from name_server import ANSWER, ASK_BY_TCP, name_server, reply
+from pods import IDLE, Network, member, pod_network, start_pod
 
 pytestmark = pytest.mark.linux
 
-CGROUPS = Path("/sys/fs/cgroup")
-CRI = "io.kubernetes.cri."
-IDLE = "trap 'echo term; exit 7' TERM; echo ready; while :; do sleep 1000 & wait; done"
 MIB = 2**20
 STATUS = "grep -E '^(Uid|Groups|Cap(Eff|Bnd|Amb)|NoNewPrivs|Seccomp|Umask):' /proc/self/status"
 SECCOMP = {
@@ -41,69 +36,15 @@ def runtime(tmp_path_factory) -> Iterator[Runtime]:
 
 
 @pytest.fixture(scope="module")
-def network() -> Iterator[Path]:
-    """A namespace as a CNI plug-in leaves it. Its peer is in another, which has no route out."""
-    inside, outside = f"vmm-in-{os.getpid()}", f"vmm-out-{os.getpid()}"
-    sh("ip", "-batch", "-", input=f"netns add {inside}\nnetns add {outside}\n")
-    commands = {
-        outside: f"""link add peer mtu 1400 type veth peer name net1 address 02:00:00:00:00:07 mtu 1400 netns {inside}
-            link set peer up
-            address add 192.0.2.1/24 dev peer
-            address add 2001:db8::1/64 dev peer nodad
-            address add 198.51.100.1/32 dev peer""",
-        inside: """link set lo up
-            link set net1 up
-            address add 192.0.2.2/24 dev net1
-            address add 2001:db8::2/64 dev net1 nodad
-            route add default via 192.0.2.1 mtu 1300
-            route add default via 2001:db8::1""",
-    }
-    try:
-        for name, lines in commands.items():
-            sh("ip", "-netns", name, "-batch", "-", input=lines + "\n")
-        yield Path("/run/netns", inside)
-    finally:
-        sh("ip", "-batch", "-", input=f"netns delete {inside}\nnetns delete {outside}\n")
-
-
-@contextlib.contextmanager
-def sockets_in(network: Path, side: str = "in") -> Iterator[None]:
-    """Sockets that are made meanwhile belong to the fixture's inner or outer namespace."""
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as own, open(str(network).replace("-in-", f"-{side}-")) as other:
-        assert libc.setns(other.fileno(), 0) == 0
-        try:
-            yield
-        finally:
-            assert libc.setns(own.fileno(), 0) == 0
-
-
-def pod_config(network: Path) -> dict:
-    marks = {CRI + "container-type": "sandbox", CRI + "sandbox-memory": str(128 * MIB), CRI + "sandbox-cpu-quota": "0"}
-    return config(IDLE, linux={"namespaces": namespaces(network=network)}, annotations=marks, hostname="pod")
+def network() -> Iterator[Network]:
+    with pod_network() as network:
+        yield network
 
 
 @pytest.fixture(scope="module")
-def pod(runtime: Runtime, network: Path) -> Container:
+def pod(runtime: Runtime, network: Network) -> Container:
     """A boot costs more than all else, so most tests put their containers in this VM."""
-    pod = runtime.start("pod", pod_config(network))
-    pod.expect("ready")
-    return pod
-
-
-def member(pod: Container, script: str = IDLE, share_pid: bool = False, linux: dict | None = None, **more) -> dict:
-    kinds = {"network": "net", "ipc": "ipc", "uts": "uts"} | ({"pid": "pid"} if share_pid else {})
-    shared = namespaces(**{kind: f"/proc/{pod.pid}/ns/{file}" for kind, file in kinds.items()})
-    marks = {CRI + "container-type": "container", CRI + "sandbox-id": pod.name}
-    return config(script, linux={"namespaces": shared} | (linux or {}), annotations=marks, **more)
-
-
-def fields(text: str) -> dict[str, str]:
-    return {key: " ".join(value.split()) for key, _, value in (line.partition(":") for line in text.splitlines())}
-
-
-def cgroups_of(name: str) -> list[Path]:
-    return [*CGROUPS.glob(f"vmm-{name}"), *CGROUPS.glob(f"*/vmm-{name}")]
+    return start_pod(runtime, "pod", network)
 
 
 def test_a_life_with_hooks(runtime: Runtime, tmp_path: Path) -> None:
@@ -378,64 +319,9 @@ def test_a_terminal(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
     os.close(slave)
 
 
-def test_the_network(runtime: Runtime, pod: Container, network: Path) -> None:
-    shown = pod.sh("ip address show net1; ip route")
-    for part in (
-        "mtu 1400",
-        "02:00:00:00:00:07",
-        "192.0.2.2/24 brd 192.0.2.255",
-        "2001:db8::2/64",
-        "default via 192.0.2.1",
-    ):
-        assert part in shown
-    assert "Permission denied" in pod.sh("httpd -p 80 2>&1; :")
-    pod.sh("ping -c1 -W60 198.51.100.1 && ping -c1 -W60 2001:db8::1")
-    pod.sh("head -c 3000000 /dev/urandom >/data; httpd -p 8080 -h /")
-    outside = ["ip", "netns", "exec", network.name.replace("-in-", "-out-")]
-    sh(*outside, "busybox", "wget", "-Yoff", "-qO", pod.bundle / "fetched", "http://192.0.2.2:8080/data")
-    assert (pod.bundle / "fetched").read_bytes() == (pod.bundle / "rootfs/data").read_bytes()
-    bundle = runtime.bundle("intruder", config(linux={"namespaces": namespaces(network=network)}))
-    assert "the network of another container" in runtime.refusal("run", "-b", bundle, "intruder")
-    pod.sh("ping -c1 -W60 192.0.2.1")
-
-
-def test_an_engine_reaches_the_guest_from_inside_the_namespace(pod: Container, network: Path) -> None:
-    pod.sh("httpd -p 127.0.0.1:8082 -h /etc; httpd -p 192.0.2.2:8083 -h /etc")
-    for address in ("127.0.0.1", 8082), ("192.0.2.2", 8083):
-        with sockets_in(network), socket.create_connection(address, TIMEOUT) as client:
-            assert client.getsockname()[0] == "192.0.0.8"
-            client.sendall(b"GET /passwd HTTP/1.0\r\n\r\n")
-            assert client.makefile().read().endswith("/home/user:/bin/sh\n")
-    with sockets_in(network), pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", 8083), TIMEOUT)
-
-
-def datagram(source: str, destination: str, tags: bytes = b"") -> bytes:
-    """A frame for the guest's port 9, which is closed."""
-    header = bytes.fromhex("4500001c 00000000 4011 0000") + socket.inet_aton(source) + socket.inet_aton(destination)
-    checksum = (-int.from_bytes(header) % 0xFFFF).to_bytes(2)
-    start = bytes.fromhex("020000000007 020000000001") + tags + b"\x08\0"
-    return start + header[:10] + checksum + header[12:] + bytes.fromhex("0009 0009 0008 0000")
-
-
-def test_no_neighbor_reaches_the_guests_loopback(pod: Container, network: Path) -> None:
-    def unwanted() -> int:
-        return int(pod.sh("grep ^Udp: /proc/net/snmp").splitlines()[1].split()[2])
-
-    before, q, ad = unwanted(), b"\x81\0\0\0", b"\x88\xa8\0\0"
-    with sockets_in(network, "out"), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
-        wire.bind(("peer", 0))
-        for tags in b"", q, q + q, q + ad:
-            wire.send(datagram("192.0.2.1", "127.0.0.1", tags))
-            wire.send(datagram("127.0.0.11", "192.0.2.2", tags))
-            wire.send(datagram("192.0.0.8", "192.0.2.2", tags))
-        wire.send(datagram("192.0.2.1", "192.0.2.2"))
-    assert wait_until(lambda: unwanted() - before, "the last datagram") == 1
-
-
-def test_the_vmm_is_confined(pod: Container, network: Path) -> None:
+def test_the_vmm_is_confined(pod: Container, network: Network) -> None:
     process_folder = Path(f"/proc/{pod.pid}")
-    assert (process_folder / "ns/net").stat().st_ino == network.stat().st_ino
+    assert (process_folder / "ns/net").stat().st_ino == network.inside.stat().st_ino
     for kind in "mnt", "pid", "ipc", "uts":
         assert os.readlink(process_folder / "ns" / kind) != os.readlink(f"/proc/self/ns/{kind}")
     assert "/vmm-pod\n" in (process_folder / "cgroup").read_text()
@@ -450,7 +336,7 @@ def test_the_vmm_is_confined(pod: Container, network: Path) -> None:
     assert all("share" in thread["Name"] for thread in ours if int(thread["CapPrm"], 16))
 
 
-def test_a_killed_vmm_and_then_a_panic(runtime: Runtime, pod: Container, network: Path, tmp_path: Path) -> None:
+def test_a_killed_vmm_and_then_a_panic(runtime: Runtime, pod: Container, network: Network, tmp_path: Path) -> None:
     """It ends the module's pod, so no later test may use that."""
     inside = runtime.start("inside", member(pod))
     os.kill(pod.pid, signal.SIGKILL)
@@ -459,36 +345,13 @@ def test_a_killed_vmm_and_then_a_panic(runtime: Runtime, pod: Container, network
 
     # A restart in the same namespace, before the old one is deleted.
     with runtime_in(tmp_path, scratch_root=True) as other:
-        again = other.start("again", pod_config(network))
+        again = start_pod(other, "again", network)
         pod("delete")
         inside("delete")
         again.sh("ping -c1 -W60 192.0.2.1 && echo gone >/file")
         assert sorted(os.listdir(again.bundle / "rootfs")) == ["bin", "etc"]
         other.call("exec", "again", "sh", "-c", "echo c >/proc/sysrq-trigger")
         assert again.wait() == 255 and "sysrq triggered crash" in again.output()
-    assert "vmm0" not in sh("ip", "-netns", network.name, "link")
-    assert sh("tc", "-netns", network.name, "filter", "show", "dev", "net1", "ingress") == ""
+    assert "vmm0" not in sh("ip", "-netns", network.inside.name, "link")
+    assert sh("tc", "-netns", network.inside.name, "filter", "show", "dev", "net1", "ingress") == ""
     assert not cgroups_of("pod") and not cgroups_of("again")
-
-
-def test_a_resolver_like_dockers(runtime: Runtime, network: Path) -> None:
-    with contextlib.ExitStack() as stack:
-        with sockets_in(network):
-            stack.enter_context(name_server("127.0.0.11", 0))
-        container = runtime.start("resolving", config(IDLE, linux={"namespaces": namespaces(network=network)}))
-        assert ANSWER in container.sh("nslookup -type=a a.test 127.0.0.11") and container.sh(ASK_BY_TCP) == ANSWER
-
-    # It asks other servers from the container's address, and so does the guest.
-    query = bytes.fromhex("0001 0100 0001 0000 0000 0000") + b"\1a\4test\0\0\1\0\1"
-    with sockets_in(network, "out"), name_server("192.0.2.1", 53):
-        assert ANSWER in container.sh("nslookup -type=a a.test 192.0.2.1")
-        for kind, length in (socket.SOCK_DGRAM, b""), (socket.SOCK_STREAM, len(query).to_bytes(2)):
-            with sockets_in(network), socket.socket(type=kind) as client:
-                client.settimeout(TIMEOUT)
-                client.connect(("192.0.2.1", 53))
-                client.send(length + query)
-                assert client.recv(512).endswith(reply(query))
-    container("delete", options=("--force",))
-    with sockets_in(network):
-        assert sh("nft", "list", "tables") == ""
-        assert Path("/proc/sys/net/ipv4/ip_local_port_range").read_text() == "32768\t60999\n"

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from containers import Runtime, bind, config, mount, namespaces, process, runtime_in
-
-CRI = "io.kubernetes.cri."
+from containers import CRI, Runtime, bind, cgroups_of, config, mount, namespaces, process, runtime_in
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +72,7 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(runtime: Runtime, message:
     last = json.loads(log.read_text().splitlines()[-1])
     assert last["level"] == "error" and message in last["msg"]
     assert not list(runtime.root.glob("*"))
-    assert not [*Path("/sys/fs/cgroup").glob(f"vmm-{name}"), *Path("/sys/fs/cgroup").glob(f"*/vmm-{name}")]
+    assert not cgroups_of(name)
     assert str(runtime.folder) not in Path("/proc/self/mounts").read_text()
 
 

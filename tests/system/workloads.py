@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from containers import fields
 from harness import BUILD, REPOSITORY, TIMEOUT, sh
 from harness.run import call, output, read_until, started
 from test_run_image import SETTINGS, write_image
@@ -101,10 +102,6 @@ def test_podman_runs_a_container_with_a_network(user):
     assert said.split() == ["served", "served", "overlay", "netavark"]
 
 
-def findings(text: str) -> dict[str, str]:
-    return {key: value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
-
-
 def under_podman(image: str, name: str) -> str:
     podman = ["podman", "--runroot", "/var/lib/run", "--tmpdir", "/var/lib/tmp", "--network-config-dir", "/var/lib/net"]
     podman += [
@@ -127,10 +124,8 @@ def test_each_difference_from_podman_is_explained(tmp_path, name):
     table = (REPOSITORY / "docs/guest.md").read_text().partition("## Differences from a container")[2]
     explained = [key for cell in re.findall(r"(?m)^\| (`.*?) \|", table) for key in re.findall("`(.*?)`", cell)]
     image = write_image(tmp_path / "probe.tar", SETTINGS | {"Env": ["PATH=/bin"]})
-    theirs = findings(under_podman(image, name))
-    ours = findings(
-        output("run", "--image", image, "--user", name, "probe", env={"HOME": tmp_path, "TMPDIR": tmp_path})
-    )
+    theirs = fields(under_podman(image, name))
+    ours = fields(output("run", "--image", image, "--user", name, "probe", env={"HOME": tmp_path, "TMPDIR": tmp_path}))
     differences = {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}
     unexplained = [f"{key}: {pair}" for key, pair in differences.items() if key not in explained]
     assert len(ours) > 60 and not unexplained, "\n".join(unexplained)
