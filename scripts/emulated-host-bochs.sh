@@ -17,7 +17,7 @@ speed=200000000
 arguments+=" tsc_early_khz=$((speed / 1000)) cryptomgr.notests"
 bochs_checksum=78f6c73d4a6472d5130a87ab9dc306d02c7c71ed8e25b3a8ef642e2a7acd282b
 bochs_options=(--with-nogui --enable-{x86-64,vmx=2,avx,evex,cet,protection-keys,pci,e1000,all-optimizations}
-	--disable-{docbook,readline,plugins,cdrom} CFLAGS=-O2 CXXFLAGS=-O2)
+	--disable-{docbook,readline,plugins,cdrom,logging,stats} CFLAGS=-O2 'CXXFLAGS=-O2 -flto')
 
 patch_bochs() {
 	# It reads a RAM image in one piece, although its RAM is in blocks.
@@ -30,6 +30,8 @@ patch_bochs() {
 	sed -i 's/^  BX_CPU_THIS_PTR in_vmx_guest = true;/& handleInterruptMaskChange();/' cpu/vmx.cc
 	# An interrupt for the host makes it deliver a virtual one, though the guest has interrupts off.
 	sed -i 's/is_pending(BX_EVENT_PENDING_VMX_VIRTUAL_INTR)/is_unmasked_event_pending(BX_EVENT_PENDING_VMX_VIRTUAL_INTR)/' cpu/event.cc
+	# Under SMAP it walks the page tables anew for each byte that a kernel copies to or from a program. Now only the first walk checks.
+	sed -i 's/accessBits &= ~(TLB_SysReadOK | TLB_SysWriteOK);/accessBits \&= ~0;/' cpu/paging.cc
 	# Its Ice Lake gets the signature of the server's, which has the same core and which the CPU templates ask for.
 	sed -i 's/0x000706e5/0x000606a6/' cpu/cpudb/intel/corei7_icelake-u.cc
 }
