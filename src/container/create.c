@@ -122,6 +122,8 @@ static int plan(struct creation *creation, struct vmm_error *error)
 	state->network_path = spec->pod ? NULL : spec->network_path;
 	state->memory_mib = spec->pod ? creation->pod.memory_mib : size.memory_mib;
 	state->cpus = spec->pod ? creation->pod.cpus : size.cpus;
+	state->cpu_quota = spec->resources.cpu_quota;
+	state->cpu_period = spec->resources.cpu_period;
 	state->annotations = spec->annotations;
 	state->hooks = spec->hooks;
 	state->process_json = spec->process_json;

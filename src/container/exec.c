@@ -6,17 +6,20 @@
 #include "cli/options.h"
 #include "container/commands.h"
 
-/* Takes UID[:GID]. Returns NULL for anything else. */
+/* Takes UID[:GID], and keeps the rest of the usual user: its other groups and its umask. Returns NULL for bad text. */
 static json_t *describe_user(const char *text, json_t *usual)
 {
 	const char *colon = strchr(text, ':');
 	AUTO_FREE char *user = strndup(text, strcspn(text, ":"));
 	uint64_t uid, gid = (uint64_t)json_integer_value(json_object_get(usual, "gid"));
+	json_t *changed;
 
 	if (!user || options_number(user, 0, UINT32_MAX, &uid, NULL) < 0 ||
 	    (colon && options_number(colon + 1, 0, UINT32_MAX, &gid, NULL) < 0))
 		return NULL;
-	return json_pack("{s:I, s:I}", "uid", (json_int_t)uid, "gid", (json_int_t)gid);
+	changed = json_pack("{s:I, s:I}", "uid", (json_int_t)uid, "gid", (json_int_t)gid);
+	json_object_update_missing(changed, usual);
+	return changed;
 }
 
 /* With no --process, it is the container's first process with what the command line changes. */

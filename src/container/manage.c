@@ -130,12 +130,34 @@ static int check_growth(const struct oci_state *state, const struct resources *r
 	return 0;
 }
 
+static int change_limits(struct oci_state *state, struct resources *resources, struct reader *reader)
+{
+	struct vmm_container_change change = { 0 };
+	struct vmm_error *error = reader->error;
+	int result;
+
+	if (resources->cpu_quota || resources->cpu_period) {
+		state->cpu_quota = resources->cpu_quota ?: state->cpu_quota;
+		state->cpu_period = resources->cpu_period ?: state->cpu_period;
+		resources->cpu_quota = state->cpu_quota;
+		resources->cpu_period = state->cpu_period;
+	}
+	change.limits = limits_for_guest(reader, resources);
+	result = reader->result ?: check_growth(state, resources, error);
+	if (!result)
+		result = guest_change(state, change, false, ANSWER_MS, error);
+	/* The VM keeps its size, and the host's limit must go on covering that. */
+	resources->memory = 0;
+	if (!result && state->cgroup)
+		result = cgroups_limit(state->cgroup, resources, error);
+	return result < 0 ? result : oci_state_save(state, error);
+}
+
 int command_update(struct call *call)
 {
 	AUTO_STATE struct oci_state state = STATE_NONE;
 	AUTO_READER struct reader reader = { 0 };
 	struct vmm_error *error = &call->error;
-	struct vmm_container_change change = { 0 };
 	struct resources resources = { 0 };
 	int result;
 
@@ -143,16 +165,12 @@ int command_update(struct call *call)
 		return error_set(error, EINVAL, "give the new limits as --resources FILE, or --resources - for stdin");
 	spec_read_resources(&resources,
 			    reader_load(&reader, strcmp(call->resources, "-") ? call->resources : "/dev/stdin", error));
-	change.limits = limits_for_guest(&reader, &resources);
 	result = reader.result ?: oci_state_open(&state, call->root, call->id, true, error);
-	if (!result && state.status == STOPPED)
+	if (result < 0)
+		return result;
+	if (state.status == STOPPED)
 		return error_set(error, ESRCH, "container not running");
-	if (!result)
-		result = check_growth(&state, &resources, error)
-				 ?: guest_change(&state, change, false, ANSWER_MS, error);
-	/* The VM keeps its size, and the host's limit must go on covering that. */
-	resources.memory = 0;
-	return result < 0 || !state.cgroup ? result : cgroups_limit(state.cgroup, &resources, error);
+	return change_limits(&state, &resources, &reader);
 }
 
 static int restore_network(void *path, UNUSED struct vmm_error *error)

@@ -128,6 +128,8 @@ static int load(struct oci_state *state, const char *path, struct vmm_error *err
 	state->network_path = node_text(node_get(top, "network_path"));
 	state->memory_mib = node_u64(node_get(top, "memory_mib"), 0);
 	state->cpus = node_u32(node_get(top, "cpus"), 0);
+	state->cpu_quota = node_integer(node_get(top, "cpu_quota"), -1, INT64_MAX, 0);
+	state->cpu_period = node_integer(node_get(top, "cpu_period"), 0, INT64_MAX, 0);
 	state->annotations = node_get(top, "annotations").json;
 	state->hooks = node_get(top, "hooks").json;
 	state->process_json = node_get(top, "process").json;
@@ -164,11 +166,12 @@ int oci_state_open_vm(struct oci_state *vm, const struct oci_state *state, struc
 
 static json_t *describe_for_us(const struct oci_state *state)
 {
-	return json_pack("{s:s, s:i, s:I, s:s, s:s, s:s, s:s, s:s?, s:s?, s:I, s:i, s:O?, s:O?, s:O?}", "status",
-			 status_names[state->status].text, "pid", state->pid, "start_time",
+	return json_pack("{s:s, s:i, s:I, s:s, s:s, s:s, s:s, s:s?, s:s?, s:I, s:i, s:I, s:I, s:O?, s:O?, s:O?}",
+			 "status", status_names[state->status].text, "pid", state->pid, "start_time",
 			 (json_int_t)state->start_time, "bundle", state->bundle, "rootfs", state->rootfs, "created",
 			 state->created, "vm", state->vm, "cgroup", state->cgroup, "network_path", state->network_path,
-			 "memory_mib", (json_int_t)state->memory_mib, "cpus", (int)state->cpus, "annotations",
+			 "memory_mib", (json_int_t)state->memory_mib, "cpus", (int)state->cpus, "cpu_quota",
+			 (json_int_t)state->cpu_quota, "cpu_period", (json_int_t)state->cpu_period, "annotations",
 			 state->annotations, "hooks", state->hooks, "process", state->process_json);
 }
 

@@ -38,6 +38,7 @@ struct oci_state {
 	const char *cgroup, *network_path;
 	uint64_t memory_mib; /* of its VM */
 	uint32_t cpus;
+	int64_t cpu_quota, cpu_period; /* its own limit, of which an update may change one half */
 	json_t *annotations, *hooks, *process_json;
 };
 

@@ -232,7 +232,8 @@ def test_a_pod(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
 
 
 def test_exec(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
-    container = runtime.start("execs", member(pod, linux={"seccomp": SECCOMP}))
+    first = process(IDLE, user={"uid": 0, "gid": 0, "additionalGids": [5], "umask": 0o27})
+    container = runtime.start("execs", member(pod, linux={"seccomp": SECCOMP}, process=first))
     done = runtime.call(
         "exec",
         "-u",
@@ -244,9 +245,9 @@ def test_exec(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
         "execs",
         "sh",
         "-c",
-        "echo $A $PWD $(id -u) $(id -g); mkdir /x",
+        "echo $A $PWD $(id -u) $(id -G) $(umask); mkdir /x",
     )
-    assert (done.returncode, done.stdout) == (1, "b /etc 1000 2\n") and "No space left" in done.stderr
+    assert (done.returncode, done.stdout) == (1, "b /etc 1000 2 5 0027\n") and "No space left" in done.stderr
     assert runtime.call("exec", "execs", "nope").returncode == 127
     for user in (2**32, f"1:{2**32}", "1:", "root"):
         assert "is not UID[:GID]" in runtime.refusal("exec", "-u", user, "execs", "true")
@@ -283,6 +284,10 @@ def test_update_and_a_kill_for_memory(runtime: Runtime, pod: Container) -> None:
     assert "cannot grow" in runtime.refusal(
         "update", "-r", "-", "hungry", input=json.dumps({"memory": {"limit": 2**32}})
     )
+    container("update", options=("--resources=-",), input=json.dumps({"cpu": {"period": 50000}}))
+    for half, limit in ({"quota": 40000}, "40000 50000"), ({"period": 60000}, "40000 60000"):
+        container("update", options=("--resources=-",), input=json.dumps({"cpu": half}))
+        assert container.sh("cat /sys/fs/cgroup/cpu.max") == limit
     container("update", options=("--resources=-",), input=json.dumps({"memory": {"limit": 8 * MIB}}))
     os.kill(container.pid, signal.SIGUSR1)
     assert container.wait() == 137 and pod.status() == "running"
