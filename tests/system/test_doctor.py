@@ -53,7 +53,9 @@ def test_it_names_what_each_feature_lacks(tmp_path, network):
         return findings(doctor(cwd=tmp_path, **options).stdout, "warning")
 
     assert not {"volumes", "images", "user networking"} & set(warnings()) and not list(tmp_path.iterdir())
-    bare = warnings(env={"PATH": str(tmp_path), "HOME": str(tmp_path), "TMPDIR": "/absent"})
+    for name in "skopeo", "passt":
+        (tmp_path / "folders" / name).mkdir(parents=True)
+    bare = warnings(env={"PATH": str(tmp_path / "folders"), "HOME": str(tmp_path), "TMPDIR": "/absent"})
     assert "package skopeo" in bare["images"] and "package passt" in bare["user networking"]
     assert "/absent" in bare["sandboxes"]
     write_script(tmp_path / "passt", "echo no user namespace >&2")
