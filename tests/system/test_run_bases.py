@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from containers import config, make_root, runtime_in
 from harness import GUEST, TIMEOUT, Vmm, mounted, sh
+from harness.process import open_files
 from harness.run import call, output, read_until, refusal, started
 from sandboxes import SMALL
 from snapshots import StateFile
@@ -82,7 +83,7 @@ def test_a_clone_can_only_read_its_base_and_has_huge_pages_for_the_rest(cache):
     script = "dd if=/dev/zero of=/dev/shm/fill bs=1M count=24 2>/dev/null; echo ready; read go"
     with started("run", *SMALL, "sh", "-c", script) as run:
         read_until(run.stdout.fileno(), b"ready")
-        held = {link: os.readlink(link) for link in Path(f"/proc/{run.pid}/fd").iterdir()}
+        held = open_files(run.pid)
         modes = {Path(path).name: link.lstat().st_mode & 0o700 for link, path in held.items() if str(cache) in path}
         rollup = Path(f"/proc/{run.pid}/smaps_rollup").read_text()
     assert modes == {"template.memory": 0o500}

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, VMM, mounted, sh
+from harness.host import NOBODY, nobody_with_kvm
 from harness.run import call, output, private_names, read_until, refusal, started
 from manual import example
 
 SMALL = ("--memory", "64M")
-NOBODY = 65534
 
 
 def superblock(volume: Path) -> dict[str, str]:
@@ -78,8 +78,12 @@ def test_directories_files_and_volumes_are_mounted_inside_each_other(tmp_path):
 
 @pytest.mark.linux
 def test_without_root_the_sandboxs_user_owns_the_share_and_a_new_volume(open_folder):
-    nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [os.stat("/dev/kvm").st_gid]}
-    options = {"executable": open_folder / "vmm", "cwd": open_folder, "env": {"TMPDIR": open_folder}, **nobody}
+    options = {
+        "executable": open_folder / "vmm",
+        "cwd": open_folder,
+        "env": {"TMPDIR": open_folder},
+        **nobody_with_kvm(),
+    }
     script = """
         ! grep dirsync /proc/mounts && mkdir -p a/b && touch a/file /data/file && mv a/file a/b &&
         stat -c %u:%g . a/b/file /data

@@ -5,6 +5,7 @@ import socket
 import struct
 
 import pytest
+from harness.host import write_script
 from harness.run import output, private_names, refusal
 
 
@@ -96,8 +97,7 @@ def test_what_user_networking_lacks_is_named(network):
 
 
 def test_a_helper_that_fails_is_quoted(network, tmp_path):
-    (tmp_path / "passt").write_text("#!/bin/sh\necho out of sorts >&2\n")
-    (tmp_path / "passt").chmod(0o755)
+    write_script(tmp_path / "passt", "echo out of sorts >&2")
     message = refusal("run", "--net", "user", env={"PATH": str(tmp_path)})
     assert message == "vmm: --net: passt did not start: out of sorts\n"
 

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import pytest
 from harness import GUEST, HOST_KERNEL, REPOSITORY, TIMEOUT, VMM, Vmm, drive, sh, small_config, wait_until
+from harness.host import ip
+from harness.process import status, threads
 from harness.run import output
-from jails import Jailed, assert_unprivileged, jail_base, status, threads
+from jails import Jailed, assert_unprivileged, jail_base
 
 MIB = 1 << 20
 SMALL = {"memory_mib": 128, "disk_size_mib": 64}
@@ -363,7 +365,7 @@ def test_a_guest_that_cannot_boot_ends_the_process_with_the_cause(spawn):
 @linux
 def test_user_networking_needs_its_flag_and_then_is_confined_too(network, spawn, template):
     dead_end = ["link add one type veth peer name two", "address add 192.0.2.1/24 dev one", "link set one up"]
-    sh("ip", "-batch", "-", input="\n".join([*dead_end, "link set two up", "route add default via 192.0.2.2", ""]))
+    ip(*dead_end, "link set two up", "route add default via 192.0.2.2")
     vm = spawn(flags=["--allow-helpers"])
     vm.api.put("/sandbox", {"template": template, "net": "user", "publish": ["8080:80"]})
     assert shell(vm, "echo hello > index.html; httpd -p 80")["status"] == 0
