@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BUILD, VMM, Vmm, attempt, small_config
+from harness import BUILD, VMM, Vmm, attempt, sh, small_config
 
 HEADER = struct.Struct("<8sIIQQ")
 MARK_OFFSET = 0xA0000
@@ -38,6 +38,16 @@ def image(path: Path) -> Path:
     path.write_bytes(bytes(4096))
     os.truncate(path, 64 * MIB)
     return path
+
+
+def merge(*arguments: object) -> None:
+    sh(VMM, "snapshot", "merge", *arguments)
+
+
+def copy(source: Path, folder: Path, sparse: str) -> Path:
+    """With "never" all holes are filled, and with "always" all zeros become holes."""
+    sh("cp", f"--sparse={sparse}", "--reflink=never", source, folder)
+    return folder / source.name
 
 
 def refused_merge(*arguments: object) -> str:

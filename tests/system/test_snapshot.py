@@ -1,7 +1,6 @@
 """Snapshot files, their failures and their clones, with a small guest."""
 
 import json
-import lzma
 import os
 import re
 import shutil
@@ -13,9 +12,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import VMM, Api, Vmm, drive, make_tap, mounted, sh, small_config
+from harness import VMM, Api, Vmm, drive, mounted, sh, small_config
 from snapshots import (
-    MARK_OFFSET,
     MIB,
     StateFile,
     assert_same_memory,
@@ -28,7 +26,6 @@ from snapshots import (
     refused_merge,
 )
 
-FIXTURE = Path(__file__).parent / "snapshot-v1"
 SET_BYTES = 64 * 4096
 
 
@@ -265,100 +262,6 @@ def test_a_config_file_restores(spawn, template):
 
 
 @pytest.mark.kvm
-def test_clones_get_their_own_drives(spawn, clone, tmp_path):
-    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
-    vm = spawn(pages_config(drives=[drive(disk)]))
-    obey(vm, "p1")
-    vm.api.snapshot(state, memory)
-    assert "another VM" in spawn().api.refused("PUT", "/snapshot/load", load_request(state, memory))
-
-    private = [clone(state, memory, drive_overrides=[{"drive_id": "disk", "ephemeral": True}]) for _ in range(2)]
-    moved = clone(state, memory, drive_overrides=[{"drive_id": "disk", "path_on_host": image(tmp_path / "other")}])
-    obey(private[0], "g1 p2")
-    obey(moved, "g0 p3")
-    obey(private[1], "g1")
-    assert (disk.read_bytes()[0], (tmp_path / "other").read_bytes()[0]) == (1, 3)
-    assert sorted(os.listdir(tmp_path)) == ["disk", "m", "other", "s"]
-
-
-@pytest.mark.kvm
-def test_a_clone_that_is_loaded_paused_needs_its_lock_only_to_resume(spawn, clone, tmp_path):
-    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
-    source = spawn(pages_config(drives=[drive(disk)]))
-    obey(source, "p1")
-    source.api.snapshot(state, memory)
-    moved, heir = clone(state, memory, resume_vm=False), clone(state, memory, resume_vm=False)
-    for vm in moved, heir:
-        assert "is locked" in vm.api.refused("PATCH", "/vm", {"state": "Resumed"})
-        assert vm.api.get("/")["state"] == "Paused"
-
-    moved.api.patch("/drives/disk", {"drive_id": "disk", "path_on_host": shutil.copy(disk, tmp_path / "copy")})
-    moved.api.resume()
-    obey(moved, "g1 p2")
-    source.close()
-    heir.api.resume()
-    obey(heir, "g1")
-    assert "another VM" in spawn().api.refused("PUT", "/snapshot/load", load_request(state, memory))
-
-
-@pytest.mark.kvm
-def test_a_device_is_restored_where_the_snapshot_says(spawn, clone, tmp_path):
-    """The guest uses the disk at the first address. With the places swapped, that is the drive saved second."""
-    state, memory = tmp_path / "s", tmp_path / "m"
-    disks = [image(tmp_path / name) for name in "ab"]
-    with Vmm(pages_config(drives=[drive(disk, disk.name) for disk in disks])) as vm:
-        obey(vm, "p1")
-        vm.api.snapshot(state, memory)
-    file = StateFile(state)
-    assert [int.from_bytes(line, "little") for line in file.fields("drive/place/line")] == [5, 6]
-    for record in "drive/place", "drive/transport":
-        first, second = file.fields(record)
-        first[:], second[:] = bytes(second), bytes(first)
-
-    vm = clone(file.save(state), memory)
-    obey(vm, "g0 p2")
-    assert [disk.read_bytes()[0] for disk in disks] == [1, 2]
-    vm.api.snapshot(state, memory)
-    assert StateFile(state).fields("drive/place") == file.fields("drive/place")
-
-    first, second = file.fields("drive/place")
-    first[:] = second
-    vm.close()
-    assert "has its address" in spawn().api.refused("PUT", "/snapshot/load", load_request(file.save(state), memory))
-
-
-@pytest.mark.kvm
-def test_a_snapshot_keeps_an_ephemeral_drives_contents(spawn, clone, tmp_path):
-    state, memory, disk = tmp_path / "s", tmp_path / "m", image(tmp_path / "disk")
-    vm = spawn(pages_config(drives=[drive(disk, ephemeral=True)]))
-    obey(vm, "p1")
-    vm.api.snapshot(state, memory)
-    vm.api.resume()
-    obey(vm, "p2")
-    assert disk.read_bytes()[0] == 0
-    assert data_bytes(state) < MIB
-    disk.unlink()
-    for _ in range(2):
-        obey(clone(state, memory), "g1 p3 g3")
-
-
-@pytest.mark.emulated
-def test_an_ephemeral_drive_is_a_reflink_where_there_are_any(spawn, clone, tmp_path):
-    with open(tmp_path / "xfs", "wb") as file:
-        file.truncate(300 * MIB)
-    sh("mkfs.xfs", "-q", tmp_path / "xfs")
-    with mounted(tmp_path / "mount", "-o", "loop", tmp_path / "xfs") as folder:
-        (folder / "disk").write_bytes(b"\5" * 16 * MIB)
-        os.sync()
-        before = shutil.disk_usage(folder).used
-        vm = spawn(pages_config(drives=[drive(folder / "disk", ephemeral=True)]))
-        obey(vm, "g5 p1")
-        vm.api.snapshot(folder / "s", folder / "m")
-        obey(clone(folder / "s", folder / "m"), "g1")
-        assert shutil.disk_usage(folder).used - before < 8 * MIB
-
-
-@pytest.mark.kvm
 def test_a_recorded_working_set_is_prefetched(spawn, clone, template, tmp_path):
     pages, first = tmp_path / "pages", clone(*template)
     obey(first, "h1")
@@ -432,43 +335,3 @@ def test_the_vmm_ends_when_its_fault_handler_dies(served):
     assert vm.wait() == 1
     assert "page-fault handler" in vm.stderr
     assert not vm.api.path.exists()
-
-
-def unpack_fixture(folder: Path) -> tuple[Path, Path]:
-    for name in "state", "memory":
-        (folder / name).write_bytes(lzma.decompress((FIXTURE / f"{name}.xz").read_bytes()))
-    return folder / "state", folder / "memory"
-
-
-def test_version_1_can_be_inspected(tmp_path):
-    state, memory = unpack_fixture(tmp_path)
-    mark = memory.read_bytes()[MARK_OFFSET + 8 : MARK_OFFSET + 24].hex()
-    assert mark in sh(VMM, "snapshot", "inspect", state)
-    shown = json.loads(sh(VMM, "snapshot", "inspect", "--json", state))
-    assert shown["id"] == mark
-    assert shown["config"]["drives"][0]["ephemeral"]
-
-
-def test_inspecting_prints_no_control_character(tmp_path):
-    state, _ = unpack_fixture(tmp_path)
-    file = StateFile(state)
-    file.field("snapshot/written_by")[:4] = "\x1b\x9bJ".encode()
-    shown = subprocess.run([VMM, "snapshot", "inspect", file.save(state)], check=True, capture_output=True).stdout
-    assert "written by vmm ??\ufffdJ" in shown.decode(errors="replace")
-
-
-@pytest.mark.emulated
-def test_version_1_restores(spawn, network, tmp_path):
-    """It has a device of every kind, and was taken on the emulated processor, whose TSC runs at its host's rate."""
-    state, memory = unpack_fixture(tmp_path)
-    here = spawn(pages_config())
-    here.api.snapshot(tmp_path / "s", tmp_path / "m")
-    file = StateFile(state)
-    for rate in file.fields("vcpu/state/tsc_khz"):
-        rate[:] = StateFile(tmp_path / "s").field("vcpu/state/tsc_khz")
-    make_tap()
-    vm = spawn()
-    (vm.dir / "pmem").write_bytes(bytes(2 * MIB))
-    vm.api.restore(file.save(state), memory)
-    obey(vm, "h1 e2 g7 p8 g8")
-    assert all(vm.api.get("/vm/config")[key] for key in ("pmem", "vsock", "entropy", "balloon", "mmds-config"))

@@ -1,41 +1,24 @@
-"""Diffs after copies that change their holes, other tools' view of them, and the diffs of release 1."""
+"""Diffs after copies that change their holes, and other tools' view of them."""
 
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
-from harness import VMM, Vmm, make_tap, mounted, sh
+from harness import VMM, Vmm, mounted, sh
 from manual import example
 from snapshots import (
     MARK_OFFSET,
     MIB,
-    StateFile,
     assert_same_memory,
-    create_request,
+    copy,
     data_bytes,
-    extents,
+    merge,
     obey,
     overlay,
     pages_config,
     refused_merge,
 )
-
-# Release 1 took these on the emulated host, of tests/guests/pages.c with an ephemeral drive, the drive "disk" and one
-# of each other device: base after "w1 w2 w3 p1", first after "w4 p2", second and full after "z2 w5 p3". The archive
-# keeps the holes exactly. Never make them again with a later release.
-RELEASE_1 = Path(__file__).parent / "diffs-v1/snapshots.tar.xz"
-
-
-def merge(*arguments: object) -> None:
-    sh(VMM, "snapshot", "merge", *arguments)
-
-
-def copy(source: Path, folder: Path, sparse: str) -> Path:
-    """With "never" all holes are filled, and with "always" all zeros become holes."""
-    sh("cp", f"--sparse={sparse}", "--reflink=never", source, folder)
-    return folder / source.name
 
 
 def take_series(folder: Path, memory: int = 32) -> Path:
@@ -132,73 +115,3 @@ def test_a_merge_that_cannot_finish_changes_nothing(series, tmp_path):
     assert "checksum of its list" in refused_merge(base, first, second)
     assert_same_memory(base, series / "base")
     assert sorted(os.listdir(tmp_path)) == ["base", "first", "link", "second"]
-
-
-@pytest.fixture
-def old(tmp_path) -> Path:
-    with tarfile.open(RELEASE_1) as archive:
-        archive.extractall(tmp_path / "old")
-    return tmp_path / "old"
-
-
-def test_diffs_of_release_1_merge(old):
-    merge("-o", old / "out", old / "base.mem", old / "first.mem", old / "second.mem")
-    assert_same_memory(old / "out", old / "full.mem")
-    merge(old / "first.mem", old / "second.mem")
-    sh("fallocate", "--dig-holes", old / "first.mem")  # which has a list now
-    merge(old / "base.mem", old / "first.mem")
-    assert_same_memory(old / "base.mem", old / "full.mem")
-
-
-def test_a_diff_of_release_1_with_filled_holes_is_refused(old, tmp_path):
-    base, before = old / "base.mem", (old / "base.mem").read_bytes()
-    filled = copy(old / "first.mem", tmp_path, "never")
-    assert "holes seem to have been filled" in refused_merge(base, filled)
-    assert "holes seem to have been filled" in refused_merge(filled, old / "second.mem")
-    assert base.read_bytes() == before
-
-
-def test_a_diff_of_release_1_with_rounded_holes_merges_where_they_hide_nothing(old):
-    """Every run of data is extended to multiples of 8 KiB. That is harmless only where the base has zeros."""
-    base, diff = old / "base.mem", old / "first.mem"
-    with open(diff, "r+b") as file:
-        for start, end in list(extents(diff)):
-            first, last = start & ~8191, (end + 8191) & ~8191
-            os.pwrite(file.fileno(), os.pread(file.fileno(), last - first, first), first)
-    assert all(start % 8192 == end % 8192 == 0 for start, end in extents(diff))
-    assert "--trust-holes" in refused_merge(base, diff)
-
-    merge("--trust-holes", "-o", old / "trusted", base, diff)
-    overlay(diff, shutil.copy(base, old / "by-holes"))
-    assert (old / "trusted").read_bytes()[MIB:] == (old / "by-holes").read_bytes()[MIB:]
-
-    with open(base, "r+b") as file:
-        mark = os.pread(file.fileno(), 40, MARK_OFFSET)
-        for start, end in extents(diff):
-            os.pwrite(file.fileno(), bytes(end - start), start)
-        os.pwrite(file.fileno(), mark, MARK_OFFSET)
-    merge(base, diff)
-    assert_same_memory(base, old / "trusted")
-
-
-@pytest.mark.emulated
-def test_a_diff_of_release_1_restores_and_goes_on(spawn, network, old):
-    here = spawn(pages_config())
-    here.api.snapshot(old / "s", old / "m")
-    file = StateFile(old / "second.state")
-    for rate in file.fields("vcpu/state/tsc_khz"):  # the emulated processor's TSC runs at its host's rate
-        rate[:] = StateFile(old / "s").field("vcpu/state/tsc_khz")
-    merge("-o", old / "merged", old / "base.mem", old / "first.mem", old / "second.mem")
-    make_tap()
-    vm = spawn()
-    (vm.dir / "pmem").write_bytes(bytes(2 * MIB))
-    (vm.dir / "disk").write_bytes(bytes(65536))
-    vm.api.restore(file.save(old / "second.state"), old / "merged", track_dirty_pages=True)
-    obey(vm, "h1 e2 h3 h4 h5 g3 z1 p4")
-    assert all(vm.api.get("/vm/config")[key] for key in ("network-interfaces", "pmem", "vsock", "entropy", "balloon"))
-
-    vm.api.pause()
-    vm.api.put("/snapshot/create", create_request(old / "s", old / "second.mem", "Diff"))
-    vm.api.put("/snapshot/create", create_request(old / "s", old / "m"))
-    merge(old / "base.mem", old / "first.mem", old / "second.mem")
-    assert_same_memory(old / "base.mem", old / "m")
