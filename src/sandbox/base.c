@@ -234,8 +234,10 @@ static int with_own_sandbox(const struct hardware *hardware, const char *folder,
 
 	if (result < 0)
 		return result;
+	result = sandbox_acquire(own, &options, NULL);
 	own->network.guest.mtu = 0;
-	result = step(own, &options, is_bare(hardware), folder);
+	if (!result)
+		result = step(own, &options, is_bare(hardware), folder);
 	*has_run |= vmm_get_config(own->vm)->state != VMM_NOT_STARTED;
 	vmm_sandbox_destroy(own);
 	return result;

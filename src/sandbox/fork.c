@@ -261,7 +261,7 @@ static int start_child(struct vmm_sandbox *sandbox, const struct inherited *inhe
 	if (!result && !sandbox->allow && inherited->heritage.has_allow)
 		result = job_copy_words(&sandbox->allow, inherited->allow, "allow", error);
 	if (!result)
-		result = load(sandbox, inherited, error);
+		result = sandbox_acquire(sandbox, options, error) ?: load(sandbox, inherited, error);
 	if (!result)
 		result = mounts_check_image(&sandbox->mounts, &sandbox->image, error);
 	return result ?: sandbox_launch(sandbox, options, error);

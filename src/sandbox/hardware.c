@@ -100,10 +100,7 @@ static int set_scratch(struct vmm *vm, uint64_t size, struct vmm_error *error)
 				   .fd = fd,
 				   .cache_type = VMM_CACHE_UNSAFE,
 				   .ephemeral = true };
-	int result = file_check_size_limit(size, "the guest's disk", error);
 
-	if (result < 0)
-		return error_blame(error, result, "disk_size_mib");
 	if (fd < 0 || ext4_format(fd, size, EXT4_SCRATCH) < 0)
 		return error_errno(error, "cannot make the scratch disk");
 	return error_blame(error, vmm_set_drive(vm, &drive, error), "scratch_dir");
@@ -206,7 +203,17 @@ static int fill_in(struct vmm_sandbox_options *options, struct vmm_error *error)
 		return error_field(error, "cpus", EINVAL, "%u is more than %d", options->cpus, VMM_MAX_VCPUS);
 	if ((uint32_t)options->root_device > VMM_ROOT_BLOCK)
 		return error_field(error, "root_device", EINVAL, "%u is not a kind of device", options->root_device);
-	return check_size(&options->disk_size_mib, DEFAULT_DISK_MIB, EXT4_MIN_BYTES / MIB, "disk_size_mib", error);
+	result = check_size(&options->disk_size_mib, DEFAULT_DISK_MIB, EXT4_MIN_BYTES / MIB, "disk_size_mib", error);
+	if (!result)
+		result = file_check_size_limit(options->disk_size_mib * MIB, "the guest's disk", error);
+	return error_blame(error, result, "disk_size_mib");
+}
+
+static int check_kernel(const char *path, struct vmm_error *error)
+{
+	AUTO_CLOSE int fd = fd_open_file(path, O_RDONLY, error);
+
+	return fd < 0 ? error_blame(error, fd, "kernel") : 0;
 }
 
 int hardware_plan(struct hardware *hardware, const struct vmm_sandbox_options *options, struct vmm_error *error)
@@ -222,7 +229,7 @@ int hardware_plan(struct hardware *hardware, const struct vmm_sandbox_options *o
 		return find_installed("vmlinux", "kernel", hardware->kernel, error);
 	if (snprintf(hardware->kernel, PATH_MAX, "%s", options->kernel) >= PATH_MAX)
 		return error_field(error, "kernel", ENAMETOOLONG, "the path is too long");
-	return 0;
+	return check_kernel(hardware->kernel, error);
 }
 
 int hardware_plan_root(struct hardware *hardware, struct vmm_sandbox *sandbox, struct vmm_error *error)

@@ -23,19 +23,25 @@ struct vmm_job *job_create(struct vmm_sandbox *sandbox, const struct job_kind *k
 	return job;
 }
 
+static int check_lengths(const char *const *words, const char *field, struct vmm_error *error)
+{
+	for (; words && *words; words++)
+		if (strlen(*words) >= FRAME_MAX_BYTES)
+			return error_field(error, field, E2BIG, "a value is longer than Linux allows");
+	return 0;
+}
+
 /* The list and its strings are one allocation. */
 int job_copy_words(char ***copy, const char *const *words, const char *field, struct vmm_error *error)
 {
+	int result = check_lengths(words, field, error);
 	size_t count = 0, bytes = 0;
 	char *text;
 
-	for (; words && words[count]; count++) {
-		size_t size = strlen(words[count]) + 1;
-
-		if (size > FRAME_MAX_BYTES)
-			return error_field(error, field, E2BIG, "a value is longer than Linux allows");
-		bytes += size;
-	}
+	if (result < 0)
+		return result;
+	for (; words && words[count]; count++)
+		bytes += strlen(words[count]) + 1;
 	*copy = malloc((count + 1) * sizeof(char *) + bytes);
 	if (!*copy)
 		return error_no_memory(error);
@@ -48,20 +54,16 @@ int job_copy_words(char ***copy, const char *const *words, const char *field, st
 	return 0;
 }
 
-static int copy_text(char **copy, const char *text, const char *field, struct vmm_error *error)
+static int check_text(const char *text, const char *field, struct vmm_error *error)
 {
-	if (!text)
-		return 0;
-	if (!*text || strlen(text) >= PATH_MAX)
+	if (text && (!*text || strlen(text) >= PATH_MAX))
 		return error_field(error, field, EINVAL, "the value is %s", *text ? "too long" : "empty");
-	*copy = strdup(text);
-	return *copy ? 0 : error_no_memory(error);
+	return 0;
 }
 
-int job_set_context(struct vmm_job *job, const char *user, const char *workdir, const char *const *env,
-		    struct vmm_error *error)
+int job_check_context(const char *user, const char *workdir, const char *const *env, struct vmm_error *error)
 {
-	int result = copy_text(&job->user, user, "user", error) ?: copy_text(&job->workdir, workdir, "workdir", error);
+	int result = check_text(user, "user", error) ?: check_text(workdir, "workdir", error);
 
 	if (result < 0)
 		return result;
@@ -70,6 +72,20 @@ int job_set_context(struct vmm_job *job, const char *user, const char *workdir, 
 	for (const char *const *variable = env; variable && *variable; variable++)
 		if (**variable == '=' || !strchr(*variable, '='))
 			return error_field(error, "env", EINVAL, "\"%s\" is not NAME=VALUE", *variable);
+	return check_lengths(env, "env", error);
+}
+
+int job_set_context(struct vmm_job *job, const char *user, const char *workdir, const char *const *env,
+		    struct vmm_error *error)
+{
+	int result = job_check_context(user, workdir, env, error);
+
+	if (result < 0)
+		return result;
+	job->user = user ? strdup(user) : NULL;
+	job->workdir = workdir ? strdup(workdir) : NULL;
+	if ((user && !job->user) || (workdir && !job->workdir))
+		return error_no_memory(error);
 	return job_copy_words(&job->env, env, "env", error);
 }
 

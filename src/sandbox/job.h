@@ -58,6 +58,7 @@ struct vmm_job *job_create(struct vmm_sandbox *sandbox, const struct job_kind *k
 /* Copies settings into the job. Each may be NULL. */
 int job_set_context(struct vmm_job *job, const char *user, const char *workdir, const char *const *env,
 		    struct vmm_error *error);
+int job_check_context(const char *user, const char *workdir, const char *const *env, struct vmm_error *error);
 int job_copy_words(char ***copy, const char *const *words, const char *field, struct vmm_error *error);
 
 /* Takes the result of filling the job in. Starts the job and puts it in *handle; or, if handle is NULL, runs it and

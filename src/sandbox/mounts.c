@@ -131,11 +131,12 @@ static int add(struct mounts *mounts, const struct request *request, struct vmm_
 {
 	struct agent_mount *entry = &mounts->table[mounts->count];
 	struct mount *mount = &mounts->items[mounts->count];
-	int result;
 
 	*entry = request->entry;
 	name_entry(entry);
-	*mount = (struct mount){ .host_path = strdup(request->given.host_path), .volume = { -1, -1 } };
+	*mount = (struct mount){ .host_path = strdup(request->given.host_path),
+				 .size_mib = request->given.size_mib,
+				 .volume = { -1, -1 } };
 	if (!mount->host_path)
 		return error_no_memory(error);
 	mounts->count++;
@@ -145,15 +146,10 @@ static int add(struct mounts *mounts, const struct request *request, struct vmm_
 					   .read_only = entry->read_only,
 					   .detach_on_restore = true,
 					   .refuse_links = true };
-	if (entry->kind != MOUNT_VOLUME)
-		return 0;
-	result = volume_open(&request->given, &mount->volume, error);
-	/* The very file that was checked and locked, whatever its path leads to by now. */
-	mount->drive = (struct vmm_drive){ .size = sizeof(mount->drive),
-					   .drive_id = entry->id,
-					   .fd = mount->volume.data,
-					   .is_read_only = entry->read_only };
-	return error_blame(error, result, field_of(entry));
+	mount->drive = (struct vmm_drive){
+		.size = sizeof(mount->drive), .drive_id = entry->id, .fd = -1, .is_read_only = entry->read_only
+	};
+	return 0;
 }
 
 static void list_devices(struct mounts *mounts)
@@ -169,7 +165,7 @@ static void list_devices(struct mounts *mounts)
 	}
 }
 
-int mounts_open(struct mounts *mounts, const struct vmm_sandbox_options *options, struct vmm_error *error)
+int mounts_plan(struct mounts *mounts, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
 	struct requests requests;
 	int result;
@@ -185,6 +181,30 @@ int mounts_open(struct mounts *mounts, const struct vmm_sandbox_options *options
 		result = add(mounts, &requests.items[i], error);
 	list_devices(mounts);
 	return result;
+}
+
+static int open_volumes(struct mounts *mounts, bool may_make, struct vmm_error *error)
+{
+	int result = 0;
+
+	for (size_t i = 0; i < mounts->count && !result; i++) {
+		struct mount *mount = &mounts->items[i];
+		const struct vmm_mount volume = { .host_path = mount->host_path,
+						  .size_mib = mount->size_mib,
+						  .read_only = mount->drive.is_read_only };
+
+		if (mounts->table[i].kind != MOUNT_VOLUME || mount->volume.data >= 0)
+			continue;
+		result = volume_open(&volume, may_make, &mount->volume, error);
+		/* The very file that was checked and locked, whatever its path leads to by now. */
+		mount->drive.fd = mount->volume.data;
+	}
+	return error_blame(error, result, "disks");
+}
+
+int mounts_open(struct mounts *mounts, struct vmm_error *error)
+{
+	return open_volumes(mounts, false, error) ?: open_volumes(mounts, true, error);
 }
 
 void mounts_close(struct mounts *mounts)

@@ -14,6 +14,7 @@
 
 struct mount {
 	char *host_path;
+	uint64_t size_mib;    /* of a volume that has to be made */
 	struct volume volume; /* -1 twice for a share */
 	struct vmm_share share;
 	struct vmm_drive drive;
@@ -28,9 +29,12 @@ struct mounts {
 	struct agent_mount table[VMM_SANDBOX_MAX_MOUNTS];
 };
 
-/* Checks them all, and only then makes and locks the volumes. Whatever it returns, mounts_close is to follow. */
-int mounts_open(struct mounts *mounts, const struct vmm_sandbox_options *options, struct vmm_error *error);
+/* Checks and lists them, and opens nothing. Whatever it returns, mounts_close is to follow. */
+int mounts_plan(struct mounts *mounts, const struct vmm_sandbox_options *options, struct vmm_error *error);
 void mounts_close(struct mounts *mounts);
+
+/* Locks and checks the volumes that exist, and only then makes the others. */
+int mounts_open(struct mounts *mounts, struct vmm_error *error);
 
 /* Sets their devices on a VM that is to boot. */
 int mounts_configure(const struct mounts *mounts, struct vmm *vm, struct vmm_error *error);

@@ -106,6 +106,8 @@ bool sandbox_options_describe_hardware(const struct vmm_sandbox_options *options
 
 int sandbox_check_options(const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
+	int result;
+
 	if (options->template_dir && sandbox_options_describe_hardware(options))
 		return error_field(
 			error, "template_dir", EINVAL,
@@ -114,18 +116,17 @@ int sandbox_check_options(const struct vmm_sandbox_options *options, struct vmm_
 		return error_field(error, "image", EINVAL, "a sandbox has either an image or a root; leave one out");
 	if (options->scratch_dir && strlen(options->scratch_dir) >= PATH_MAX)
 		return error_field(error, "scratch_dir", ENAMETOOLONG, "the path is too long");
-	return options->name ? vmm_sandbox_check_name(options->name, error) : 0;
+	result = options->name ? vmm_sandbox_check_name(options->name, error) : 0;
+	return result ?: job_check_context(options->user, options->workdir, options->env, error);
 }
 
 static int open_parts(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
 {
-	int result = network_open(&sandbox->network, options, error);
+	int result = mounts_plan(&sandbox->mounts, options, error);
 
 	sandbox->net = options->net;
 	if (!result && options->allow)
 		result = job_copy_words(&sandbox->allow, options->allow, "allow", error);
-	if (!result)
-		result = mounts_open(&sandbox->mounts, options, error);
 	return result ?: create_vm(sandbox, error);
 }
 
@@ -146,6 +147,11 @@ int sandbox_open(const struct vmm_sandbox_options *options, struct vmm_sandbox *
 	}
 	*sandbox = made;
 	return 0;
+}
+
+int sandbox_acquire(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error)
+{
+	return network_open(&sandbox->network, options, error) ?: mounts_open(&sandbox->mounts, error);
 }
 
 struct vmm_load_request sandbox_load_request(const struct vmm_sandbox *sandbox)
@@ -178,10 +184,15 @@ static int start_vm(struct vmm_sandbox *sandbox, const struct vmm_sandbox_option
 	int result;
 
 	if (options->template_dir)
-		return template_load(sandbox, options, error);
-	result = hardware_plan(&hardware, options, error) ?: hardware_plan_root(&hardware, sandbox, error);
+		result = error_blame(error, template_check(options->template_dir, error), "template_dir");
+	else
+		result = hardware_plan(&hardware, options, error) ?: hardware_plan_root(&hardware, sandbox, error);
+	if (!result)
+		result = sandbox_acquire(sandbox, options, error);
 	if (result < 0)
 		return result;
+	if (options->template_dir)
+		return template_load(sandbox, options, error);
 	return options->cache_dir ? base_start(sandbox, &hardware, error) : hardware_boot(sandbox, &hardware, error);
 }
 

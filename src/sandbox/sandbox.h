@@ -66,9 +66,13 @@ struct vmm_sandbox {
 	struct mounts mounts;
 };
 
-/* ---- sandbox.c: the first and the last step of vmm_sandbox_create. Between them the VM is started, paused. ---- */
+/* ---- sandbox.c: the steps of vmm_sandbox_create. Before the last one the VM is started, paused. ---- */
 
 int sandbox_open(const struct vmm_sandbox_options *options, struct vmm_sandbox **sandbox, struct vmm_error *error);
+
+/* Starts passt, and makes and locks the volumes. Others can see that, so whatever can be checked comes before it. */
+int sandbox_acquire(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);
+
 int sandbox_launch(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);
 
 bool sandbox_options_describe_hardware(const struct vmm_sandbox_options *options);
@@ -143,6 +147,9 @@ void image_fill_in(const struct vmm_sandbox *sandbox, struct vmm_sandbox_options
 
 /* The id for the root image's device. It names the image's size and time, which so become a part of each snapshot. */
 void template_name_image(const struct vmm_sandbox *sandbox, char *id);
+
+/* Refuses a directory that holds no template. */
+int template_check(const char *folder, struct vmm_error *error);
 
 /* Makes sandbox->vm a paused clone. */
 int template_load(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);

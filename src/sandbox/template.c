@@ -144,14 +144,22 @@ static void note_tap(void *has_tap, const struct vmm_snapshot_info *info)
 	*(bool *)has_tap = *info->config->nets && (*info->config->nets)->backend == VMM_NET_TAP;
 }
 
-static int explain_load(int result, const char *folder, const struct vmm_load_request *request, struct vmm_error *error)
+int template_check(const char *folder, struct vmm_error *error)
 {
+	struct paths paths;
 	struct stat status;
-	bool has_tap = false;
+	int result = name_files(&paths, folder, error);
 
-	if (stat(request->snapshot_path, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
+	if (!result && stat(paths.state, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
 		return error_set(error, ENOENT, "\"%s\" is not a template; make one with `vmm template %s`", folder,
 				 folder);
+	return result;
+}
+
+static int explain_load(int result, const struct vmm_load_request *request, struct vmm_error *error)
+{
+	bool has_tap = false;
+
 	/* A guest that booted with a tap has agreed on offloads that nothing else can do. */
 	if ((*request->network_overrides)->backend != VMM_NET_TAP)
 		vmm_snapshot_inspect(request->snapshot_path, note_tap, &has_tap, NULL);
@@ -175,7 +183,7 @@ static int load(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *o
 	sandbox->origin = ORIGIN_TEMPLATE;
 	result = template_restore(sandbox->vm, folder, request, error);
 	if (result < 0)
-		return explain_load(result, folder, &request, error);
+		return explain_load(result, &request, error);
 	image = find_image_device(sandbox->vm);
 	if (stat(image.path, &sandbox->image) < 0)
 		return error_errno(error, "cannot examine the root image \"%s\"", image.path);

@@ -11,17 +11,13 @@
 #define DEFAULT_MIB (16 * KIB)
 
 /* The image gets its name only once it is whole, and never takes the name from a file that has appeared meanwhile. */
-static int create(const struct vmm_mount *volume, const struct place *place, struct vmm_error *error)
+static int create(const char *path, uint64_t size, const struct place *place, struct vmm_error *error)
 {
-	const char *path = volume->host_path;
 	AUTO_CLOSE int folder = openat(place->parent, ".", O_RDONLY | O_CLOEXEC);
 	AUTO_CLOSE int fd = -1;
-	uint64_t size = (volume->size_mib ? volume->size_mib : DEFAULT_MIB) * MIB;
 	char name[PLACE_PASSING_BYTES];
-	int result = file_check_size_limit(size, "a new volume", error);
+	int result;
 
-	if (result < 0)
-		return result;
 	place_passing_name(name);
 	if (folder >= 0)
 		fd = openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
@@ -89,7 +85,7 @@ static int open_twice(const struct vmm_mount *volume, const struct place *place,
 	return 0;
 }
 
-int volume_open(const struct vmm_mount *volume, struct volume *opened, struct vmm_error *error)
+int volume_open(const struct vmm_mount *volume, bool may_make, struct volume *opened, struct vmm_error *error)
 {
 	struct place place;
 	int result = place_open_guarded(&place, volume->host_path, error);
@@ -101,8 +97,14 @@ int volume_open(const struct vmm_mount *volume, struct volume *opened, struct vm
 		return error_set(error, ENOENT, "cannot make \"%s\": %s", volume->host_path, error_text(ENOENT));
 	if (result < 0)
 		return result;
-	if (!volume->read_only && fstatat(parent, place.name, &status, AT_SYMLINK_NOFOLLOW) < 0 && errno == ENOENT)
-		result = create(volume, &place, error);
+	if (!volume->read_only && fstatat(parent, place.name, &status, AT_SYMLINK_NOFOLLOW) < 0 && errno == ENOENT) {
+		uint64_t size = (volume->size_mib ? volume->size_mib : DEFAULT_MIB) * MIB;
+
+		result = file_check_size_limit(size, "a new volume", error);
+		if (result < 0 || !may_make)
+			return result;
+		result = create(volume->host_path, size, &place, error);
+	}
 	if (!result)
 		result = open_twice(volume, &place, opened, error);
 	if (!result)

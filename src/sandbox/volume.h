@@ -11,8 +11,9 @@ struct volume {
 	int data;
 };
 
-/* Makes the image if it is missing, locks it and checks it. Whatever it returns, volume_close is to follow. */
-int volume_open(const struct vmm_mount *volume, struct volume *opened, struct vmm_error *error);
+/* Makes the image if it is missing, locks it and checks it. Whatever it returns, volume_close is to follow. Without
+ * may_make, an image that would be made is only checked for its folder and its size, and stays closed. */
+int volume_open(const struct vmm_mount *volume, bool may_make, struct volume *opened, struct vmm_error *error);
 void volume_close(struct volume *opened);
 
 /* Whether it is open, and is that file. */

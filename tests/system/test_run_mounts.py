@@ -282,9 +282,25 @@ def test_a_bad_share_or_volume_is_refused_and_left_alone(tmp_path):
     assert {path: (path.lstat().st_size, path.lstat().st_mtime_ns) for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize(("options", "what"), [([], "the guest's disk"), (["--disk", "new:/a"], "a new volume")])
-def test_a_disk_beyond_the_limit_on_a_files_size_is_refused(tmp_path, options, what):
-    said = refusal("run", "--no-cache", *options, "true", cwd=tmp_path, prefix=["prlimit", f"--fsize={1 << 20}"])
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--root", "missing"], '--root: cannot open "missing"'),
+        (["--kernel", "missing"], '--kernel: cannot open "missing"'),
+        (["--template", "missing"], '"missing" is not a template'),
+        (["--disk", "missing:/b:ro"], "No such file"),
+        (["--disk", "missing/new:/b"], 'cannot make "missing/new"'),
+    ],
+)
+def test_a_run_that_is_refused_makes_no_volume(tmp_path, arguments, said):
+    assert said in refusal("run", "--disk", "new:/a:size=16M", *arguments, "true", cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("disk", "volume", "what"), [("1G", "16M", "the guest's disk"), ("16M", "1G", "a new volume")])
+def test_a_disk_beyond_the_limit_on_a_files_size_is_refused(tmp_path, disk, volume, what):
+    options = ["--disk-size", disk, "--disk", f"new:/a:size={volume}"]
+    said = refusal("run", "--no-cache", *options, "true", cwd=tmp_path, prefix=["prlimit", f"--fsize={64 << 20}"])
     assert f"{what} needs a file of" in said and "ulimit -f" in said
     assert not list(tmp_path.iterdir())
 

@@ -95,6 +95,14 @@ def test_refusals_before_there_is_a_sandbox(spawn, method, route, body, words):
     assert vm.api.get("/vm/config") == before and len(threads(vm.pid)) == 1
 
 
+@pytest.mark.parametrize("key", [{"memory_mib": 1}, {"workdir": "relative"}, {"env": {"A": "x" * (1 << 17)}}])
+def test_a_sandbox_that_is_refused_makes_no_volume(spawn, tmp_path, key):
+    volume = {"host_path": str(tmp_path / "new"), "guest_path": "/a", "size_mib": 16}
+    vm = spawn(flags=["--http-api-max-payload-size", 1 << 20])
+    assert vm.api.refused("PUT", "/sandbox", key | {"disks": [volume], "no_cache": True}).startswith(*key)
+    assert not (tmp_path / "new").exists()
+
+
 def test_no_guest_gets_a_share_through_which_it_could_write_to_a_cache(spawn, tmp_path):
     vm = spawn()
     share = {"host_path": str(tmp_path), "guest_path": "/a"}
