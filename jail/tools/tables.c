@@ -253,6 +253,7 @@ static const struct rule main_thread[] = {
 	ALLOW(readlink, "a snapshot's path may be a link"),
 	ALLOW(unlink, "removing sockets and unfinished files"),
 	ALLOW(flock, "the lock on a drive's image"),
+	ALLOW(getrlimit, "whether a copy of a drive or of memory may be that large", IS(0, RLIMIT_FSIZE)),
 	ALLOW(fcntl, "the library keeps its own descriptors", IS(1, F_DUPFD_CLOEXEC)),
 	ALLOW(madvise, "guest memory and malloc"),
 	ALLOW(mincore, "finding the pages that a snapshot needs"),
@@ -284,7 +285,6 @@ static const struct rule forking[] = {
 	ALLOW(fstatfs, "whether a copy of a drive leaves room"),
 	ALLOW(memfd_create, "a fork's memory and state; a sandbox's disk, while it is being formatted"),
 	ALLOW(fcntl, "sealing them", IS(1, F_ADD_SEALS)),
-	ALLOW(getrlimit, "whether they, or a base, may be that large", IS(0, RLIMIT_FSIZE)),
 	END,
 };
 

@@ -47,10 +47,16 @@ static int open_source(const struct vmm_drive *config, struct image *image, stru
 	return result < 0 ? error_set(error, -result, "cannot find the image's size: %s", error_text(-result)) : 0;
 }
 
+static int check_copy_size(struct file_range contents, struct vmm_error *error)
+{
+	return file_check_size_limit(contents.length, "the copy of a drive", error);
+}
+
 static int make_private(const struct vmm *vm, struct image *image, struct file_range contents, const char *near,
 			struct vmm_error *error)
 {
-	int copy = file_private_copy(contents, vm->options->scratch_dir, near, error);
+	int result = check_copy_size(contents, error);
+	int copy = result < 0 ? result : file_private_copy(contents, vm->options->scratch_dir, near, error);
 
 	if (copy < 0)
 		return copy;
@@ -203,8 +209,10 @@ static int check_writes(struct vm_device *device)
 static int copy_from_fork(const struct vmm *vm, struct image *image, struct file_range contents, const char *near,
 			  struct vmm_error *error)
 {
-	int result;
+	int result = check_copy_size(contents, error);
 
+	if (result < 0)
+		return result;
 	image->backing.size = contents.length;
 	image->backing.fd = file_private_open(contents.fd, vm->options->scratch_dir, near, error);
 	if (image->backing.fd < 0)
@@ -225,13 +233,9 @@ static int share_with_parent(const struct vmm_drive *config, struct image *image
 static int add_saved(struct vmm *vm, const struct saved_device *saved, struct vmm_error *error)
 {
 	struct vmm_drive *config = saved->config;
-	bool is_copied = !saved->is_forked || !config->is_read_only;
-	int result = is_copied ? file_check_size_limit(saved->image.length, "the copy of a drive", error) : 0;
-	struct image *image;
+	struct image *image = image_new();
+	int result;
 
-	if (result < 0)
-		return result;
-	image = image_new();
 	if (!image)
 		return error_no_memory(error);
 	if (!saved->is_forked) {

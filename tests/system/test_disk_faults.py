@@ -238,3 +238,14 @@ def test_a_write_past_the_limit_on_file_size_ends_the_vmm(boot, other, engine, d
     assert guest.wait() == 151
     assert "drive disk" in guest.stderr and "fsize" in guest.stderr
     assert not guest.api.path.exists()
+
+
+def test_an_ephemeral_drive_past_the_limit_on_file_size_is_refused(spawn, boot, other, tmp_path):
+    limit = ["prlimit", f"--fsize={other.stat().st_size}"]
+    large = tmp_path / "large"
+    large.write_bytes(pattern(2) + bytes(SECTOR))
+    assert "ulimit -f" in spawn(prefix=limit).api.refused("PUT", "/drives/disk", drive(large, ephemeral=True))
+    guest = boot(other, ephemeral=True, prefix=limit)
+    assert "ulimit -f" in guest.api.refused("PATCH", "/drives/disk", {"drive_id": "disk", "path_on_host": large})
+    assert guest.do("read", 0, 8, 1) == [OK, True]
+    guest.api.patch("/drives/disk", {"drive_id": "disk", "path_on_host": other})

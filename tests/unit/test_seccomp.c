@@ -62,7 +62,7 @@ static const struct call calls[] = {
 	{ SYS_openat, { -1, 0, O_WRONLY }, MAIN | BIT(ROLE_SANDBOX) | BIT(ROLE_IMAGE) | NO_FILES | BIT(ROLE_SHARE) },
 	{ SYS_unlink, { 0 }, MAIN },
 	{ SYS_memfd_create, { 0 }, FORKS },
-	{ SYS_getrlimit, { RLIMIT_FSIZE }, FORKS },
+	{ SYS_getrlimit, { RLIMIT_FSIZE }, MAIN },
 	{ SYS_prlimit64, { 0, RLIMIT_FSIZE }, 0 },
 	{ SYS_mmap, { 0, 0, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS }, 0 },
 	{ SYS_mprotect, { 0, 0, PROT_EXEC }, 0 },
