@@ -277,7 +277,7 @@ int vmm_sandbox_job_fd(const struct vmm_job *job);
  */
 int vmm_sandbox_wait(struct vmm_job *job, int timeout_ms, struct vmm_outcome *outcome, struct vmm_error *error);
 
-/* Sends a signal, from 1 to 63, to the command's process group. Does nothing once it has ended. */
+/* Sends a signal, from 1 to 64, to the command's process group. Does nothing once it has ended. */
 int vmm_sandbox_signal(struct vmm_job *job, int signal, struct vmm_error *error);
 
 /* The same, and starts the grace period. When the command exits or that period ends, all that it started is killed. */

@@ -7,7 +7,6 @@
 #include "base/sized.h"
 
 #define NUMBERS(...) ((struct item_numbers){ { __VA_ARGS__ } })
-#define MAX_SIGNAL 64
 
 struct change {
 	struct vmm_job job;

@@ -8,6 +8,8 @@
 
 #include "sandbox/sandbox.h"
 
+#define MAX_SIGNAL 64 /* the guest's SIGRTMAX */
+
 struct job_kind {
 	size_t size; /* of the struct that starts with a struct vmm_job */
 	/* Makes the request on job->channel, which is connected and greeted. */

@@ -17,7 +17,6 @@
 #include "sandbox/container.h"
 
 #define GRACE_OVER ETIME
-#define MAX_SIGNAL 63
 #define MAX_TIMEOUT_MS (UINT64_C(1) << 42)
 
 struct spawn {
@@ -27,7 +26,7 @@ struct spawn {
 	bool is_inherited; /* from a fork's parent, and so already running */
 
 	/* The caller's wishes. */
-	_Atomic uint64_t signals;     /* bit n: signal n */
+	_Atomic uint64_t signals;     /* bit n: signal n + 1 */
 	_Atomic uint64_t termination; /* the signal, plus 256 times the grace period */
 	_Atomic uint32_t new_size;    /* rows, plus 65536 times the columns */
 	_Atomic bool is_resized;
@@ -88,7 +87,7 @@ static int pass_on_wishes(struct spawn *spawn)
 	if (!channel_has_room(channel))
 		return 0;
 	for (uint64_t signals = atomic_exchange(&spawn->signals, 0); signals && !result; signals &= signals - 1)
-		result = channel_send(channel, FRAME_SIGNAL, (uint16_t)__builtin_ctzll(signals), NULL, 0);
+		result = channel_send(channel, FRAME_SIGNAL, (uint16_t)(__builtin_ctzll(signals) + 1), NULL, 0);
 	if (!result && spawn->terminating_signal)
 		result = channel_send(channel, terminate, spawn->terminating_signal, NULL, 0);
 	spawn->terminating_signal = 0;
@@ -338,7 +337,7 @@ int vmm_sandbox_signal(struct vmm_job *job, int signal, struct vmm_error *error)
 
 	if (result < 0)
 		return result;
-	spawn_of(job)->signals |= BIT(signal);
+	spawn_of(job)->signals |= BIT(signal - 1);
 	fd_signal(job->doorbell);
 	return 0;
 }

@@ -171,9 +171,9 @@ static void a_signal_reaches_the_command(UNUSED void **state)
 	command.context = &started;
 	child = start_command(first, command);
 	assert_true(is_readable(started, PATIENCE_MS));
-	assert_refused(vmm_sandbox_signal(child.job, 64, &error), EINVAL, error, "not a signal");
-	assert_done(vmm_sandbox_signal(child.job, SIGUSR1, &error), error);
-	assert_int_equal(finish(child).status, VMM_STATUS_SIGNALLED + SIGUSR1);
+	assert_refused(vmm_sandbox_signal(child.job, SIGRTMAX + 1, &error), EINVAL, error, "not a signal");
+	assert_done(vmm_sandbox_signal(child.job, SIGRTMAX, &error), error);
+	assert_int_equal(finish(child).status, VMM_STATUS_SIGNALLED + SIGRTMAX);
 	close(started);
 }
 
