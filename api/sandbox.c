@@ -191,6 +191,8 @@ static int put_section(struct call *call, struct vmm_error *error)
 		result = decode_mounts("shares", body.shares, &shares, error);
 	if (!result)
 		result = decode_mounts("disks", body.disks, &disks, error);
+	if (!result && !body.image && call_value(call, "pull"))
+		result = error_field(error, "pull", EINVAL, "it needs an image");
 	if (result < 0)
 		return result;
 	body.options.env = strings_list(&env);

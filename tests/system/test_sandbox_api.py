@@ -79,6 +79,7 @@ def box(template) -> Iterator[Vmm]:
         ("GET", "/sandbox/files?path=a&path=b", None, "path is given twice"),
         ("PUT", "/sandbox", {"root": "absent"}, 'root: cannot open "absent"'),
         ("PUT", "/sandbox", {"template": "absent"}, "template: "),
+        ("PUT", "/sandbox", {"pull": "missing", "memory_mib": 1}, "pull: it needs an image"),
         ("PUT", "/sandbox", {"memory_mib": 1}, "memory_mib: "),
         ("PUT", "/sandbox", {"env": {"A": 1}}, "env.A: expected a string"),
         ("PUT", "/sandbox", {"allow": []}, "allow: "),
