@@ -1,12 +1,20 @@
 """What `vmm run` and its relatives say before there is a guest."""
 
+import contextlib
 import json
+import os
+import resource
+import signal
 import socket
 import struct
+import subprocess
+from collections.abc import Iterator
 
 import pytest
+from harness import TIMEOUT, small_guest, wait_until
 from harness.host import write_script
-from harness.run import output, private_names, refusal
+from harness.run import output, private_names, refusal, started
+from sandboxes import listed
 
 
 @pytest.mark.parametrize(
@@ -120,3 +128,26 @@ def test_a_cause_that_is_not_utf8_is_still_listed():
     with private_names() as sockets:
         (sockets / ".web").write_bytes(header.ljust(1024, b"\0") + b"caf\xe9".ljust(8192, b"\0"))
         assert [vm["cause"] for vm in json.loads(output("ps", "--all", "--json"))] == ["caf?"]
+
+
+@contextlib.contextmanager
+def never_ready(**options) -> Iterator[tuple[subprocess.Popen, int]]:
+    """`vmm run --detach` with a guest that has no agent, and the id of the VM's process."""
+    guest = ["--no-cache", "--kernel", small_guest("probe"), "--kernel-args", "mode=idle", "--memory", "64M"]
+    with private_names(), started("run", "--detach", "--name", "web", *guest, **options) as parent:
+        wait_until(lambda: listed().get("web", {}).get("cpus"), "the guest to start")
+        yield parent, listed()["web"]["pid"]
+
+
+@pytest.mark.kvm
+def test_a_detached_vm_that_is_killed_before_it_is_ready_is_reported():
+    with never_ready() as (parent, pid):
+        os.kill(pid, signal.SIGKILL)
+        said = b"vmm: the process of the VM named web was killed by signal 9 before the VM was ready\n"
+        assert parent.communicate(timeout=TIMEOUT) == (b"", said) and parent.returncode == 125
+
+
+@pytest.mark.kvm
+def test_a_run_may_use_all_the_descriptors_that_the_hard_limit_allows():
+    with never_ready(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))) as (_, pid):
+        assert resource.prlimit(pid, resource.RLIMIT_NOFILE) == (1000, 1000)

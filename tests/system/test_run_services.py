@@ -170,6 +170,12 @@ def test_a_socket_that_is_no_longer_ours_is_left(detach, sockets):
         assert os.listdir(sockets) == ["web"]
 
 
+def test_a_name_that_cannot_be_printed_is_reported(sockets, tmp_path_factory):
+    with open("/dev/full", "wb") as full:
+        said = refusal("run", "--template", plain_template(tmp_path_factory), "--detach", "--name", "web", stdout=full)
+    assert "web is running" in said and "No space left" in said and "web" in listed()
+
+
 def test_a_killed_vm_frees_its_name(detach, sockets):
     detach("sh", "-c", "echo ready; sleep 1000")
     with started("logs", "-f", "web") as follower:

@@ -34,9 +34,29 @@ static void close_all_but(int ready, int *kept)
 	closefrom(first + (*kept < 0 ? 1 : 2));
 }
 
+static int print_name(const char *name)
+{
+	if (puts(name) >= 0 && !fflush(stdout))
+		return 0;
+	logger_report("the VM named %s is running, but its name cannot be printed: %s", name, error_text(errno));
+	return VMM_STATUS_FAILED;
+}
+
+/* Returns the status for a child that has ended before it was ready. One that exits has given its own reason. */
+static int reap(pid_t child, const char *name)
+{
+	int ending = 0;
+
+	waitpid(child, &ending, 0);
+	if (WIFSIGNALED(ending))
+		logger_report("the process of the VM named %s was killed by signal %d before the VM was ready", name,
+			      WTERMSIG(ending));
+	return WIFEXITED(ending) && WEXITSTATUS(ending) ? WEXITSTATUS(ending) : VMM_STATUS_FAILED;
+}
+
 bool service_detach(const char *name, int *kept, int *status)
 {
-	int ready[2], ending = 0;
+	int ready[2];
 	pid_t child;
 	char byte;
 
@@ -57,10 +77,7 @@ bool service_detach(const char *name, int *kept, int *status)
 		open_own_files();
 		return true;
 	}
-	if (read(ready[0], &byte, 1) == 1)
-		*status = puts(name) < 0 || fflush(stdout) ? VMM_STATUS_FAILED : 0;
-	else if (waitpid(child, &ending, 0) > 0 && WIFEXITED(ending) && WEXITSTATUS(ending))
-		*status = WEXITSTATUS(ending);
+	*status = read(ready[0], &byte, 1) == 1 ? print_name(name) : reap(child, name);
 	close(ready[0]);
 	return false;
 }

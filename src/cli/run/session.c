@@ -9,6 +9,7 @@
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "cli/process.h"
 #include "cli/program.h"
 #include "cli/terminal.h"
 #include "jail/seccomp.h"
@@ -115,6 +116,7 @@ int session_create(struct session *session)
 	char passt[PATH_MAX] = "", cache_dir[PATH_MAX];
 	int result;
 
+	process_raise_descriptor_limit();
 	/* The library reads no environment. If there is no such program, this path fails there. */
 	if (options.net == VMM_SANDBOX_NET_USER)
 		program_find("passt", passt);
