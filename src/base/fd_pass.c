@@ -3,6 +3,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "base/fd.h"
+
 union control {
 	struct cmsghdr header;
 	char room[CMSG_SPACE(FD_PASS_MAX * sizeof(int))];
@@ -36,8 +38,10 @@ static ssize_t receive(int socket, void *bytes, size_t size, int *fds, size_t co
 	ssize_t length = recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
 
 	memset(fds, -1, count * sizeof(int));
-	if (length > 0 && message.msg_controllen && control.header.cmsg_type == SCM_RIGHTS)
+	if (length >= 0 && message.msg_controllen && control.header.cmsg_type == SCM_RIGHTS)
 		memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
+	for (size_t i = 0; i < count && !length; i++)
+		fd_close(&fds[i]);
 	return length;
 }
 
