@@ -94,7 +94,7 @@ static bool is_only_name(int folder, const char *name, int fd)
 	struct stat named, opened;
 
 	return !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) && !fstat(fd, &opened) && named.st_nlink == 1 &&
-	       named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+	       file_same_inode(&named, &opened);
 }
 
 static int copy_executable(int folder, const char *name, int source, struct undo **undo, struct vmm_error *error)

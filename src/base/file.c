@@ -117,16 +117,14 @@ bool file_same(int a, int b)
 {
 	struct stat first, second;
 
-	return !fstat(a, &first) && !fstat(b, &second) && first.st_dev == second.st_dev &&
-	       first.st_ino == second.st_ino;
+	return !fstat(a, &first) && !fstat(b, &second) && file_same_inode(&first, &second);
 }
 
 bool file_is_at(int fd, const char *path)
 {
 	struct stat opened, named;
 
-	return !fstat(fd, &opened) && !stat(path, &named) && opened.st_dev == named.st_dev &&
-	       opened.st_ino == named.st_ino;
+	return !fstat(fd, &opened) && !stat(path, &named) && file_same_inode(&opened, &named);
 }
 
 int file_check_unlocked(int fd, const char *path, struct vmm_error *error)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <sys/stat.h>
 
 #include "base/fd.h"
 
@@ -34,6 +35,11 @@ int file_private_copy(struct file_range from, const char *folder, const char *ne
 
 /* Opens the folder that holds path, as open does. */
 int file_open_folder(const char *path, int flags);
+
+static inline bool file_same_inode(const struct stat *a, const struct stat *b)
+{
+	return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
 
 /* These compare inodes, and are false for what cannot be examined. */
 bool file_same(int a, int b);

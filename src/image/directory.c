@@ -155,7 +155,7 @@ static struct linked_file *find_linked(struct reader *reader, const struct stat 
 static bool is_our_image(const struct reader *reader, const struct stat *status)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(reader->images); i++)
-		if (status->st_dev == reader->images[i].st_dev && status->st_ino == reader->images[i].st_ino)
+		if (file_same_inode(status, &reader->images[i]))
 			return true;
 	return false;
 }

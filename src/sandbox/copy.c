@@ -6,7 +6,7 @@
 #include <linux/magic.h>
 
 #include "agent/tree.h"
-#include "base/fd.h"
+#include "base/file.h"
 #include "base/sized.h"
 #include "sandbox/ext4.h"
 #include "sandbox/job.h"
@@ -69,8 +69,8 @@ static bool is_ours(void *context, UNUSED const char *path, int parent, const ch
 
 	if (!S_ISREG(status->st_mode))
 		return false;
-	return (status->st_dev == image->st_dev && status->st_ino == image->st_ino) || template_owns(parent, name) ||
-	       is_our_image(parent, name, status) || is_volume(context, parent, name);
+	return file_same_inode(status, image) || template_owns(parent, name) || is_our_image(parent, name, status) ||
+	       is_volume(context, parent, name);
 }
 
 static bool leave_out(void *context, const char *path, int parent, const char *name, const struct stat *status)

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/fd.h"
+#include "base/file.h"
 #include "sandbox/sandbox.h"
 
 #define NOTE_NAME "template.image"
@@ -209,7 +209,7 @@ static int check_image(const struct vmm_sandbox *sandbox, const char *path, stru
 
 	if (stat(path, &now) < 0)
 		return error_errno(error, "cannot examine the root image \"%s\"", path);
-	if (now.st_dev != then->st_dev || now.st_ino != then->st_ino || now.st_size != then->st_size ||
+	if (!file_same_inode(&now, then) || now.st_size != then->st_size ||
 	    now.st_mtim.tv_sec != then->st_mtim.tv_sec || now.st_mtim.tv_nsec != then->st_mtim.tv_nsec)
 		return error_set(error, ESTALE, "\"%s\" has changed since the guest started, so no template was made",
 				 path);

@@ -122,6 +122,5 @@ bool volume_is(const struct volume *opened, const struct stat *file)
 {
 	struct stat own;
 
-	return opened->lock >= 0 && !fstat(opened->lock, &own) && own.st_dev == file->st_dev &&
-	       own.st_ino == file->st_ino;
+	return opened->lock >= 0 && !fstat(opened->lock, &own) && file_same_inode(&own, file);
 }

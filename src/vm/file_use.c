@@ -4,29 +4,25 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "base/file.h"
 #include "memory/layout.h"
 #include "vm/machine.h"
 #include "vm/snapshot_file.h"
 
 #define USE_BYTES 96
 
-static bool same_inode(const struct stat *a, const struct stat *b)
-{
-	return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
-
 static bool is_open_as(const struct stat *file, int fd)
 {
 	struct stat other;
 
-	return fd >= 0 && !fstat(fd, &other) && same_inode(file, &other);
+	return fd >= 0 && !fstat(fd, &other) && file_same_inode(file, &other);
 }
 
 static bool is_named_by(const struct stat *file, const char *path)
 {
 	struct stat other;
 
-	return path && !stat(path, &other) && same_inode(file, &other);
+	return path && !stat(path, &other) && file_same_inode(file, &other);
 }
 
 /* Any number of writers can share a terminal, a pipe or /dev/null. */
