@@ -78,7 +78,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    """Gives the run a folder of its own. Told to keep nothing, pytest would also remove those of other runs.
+    """Gives the run a folder of its own, so that pytest does not remove those of other runs.
 
     Its sandboxes share a cache of bases that starts empty. A base holds nothing of any test."""
     if not config.option.basetemp:
