@@ -14,6 +14,7 @@
 #include "support/two_users.h"
 
 #define DESCRIPTORS 8
+#define FCHMODAT2 452 /* the system call, which older headers lack */
 
 static char folder[PATH_MAX];
 static struct client the_client, *const client = &the_client;
@@ -322,25 +323,34 @@ static void trusted_attributes_mean_nothing_to_the_host(UNUSED void **state)
 
 static void in_a_child(bool (*run)(void))
 {
+	pid_t child = fork();
 	int status;
 
-	if (fork() == 0)
+	if (child == 0)
 		_exit(!run());
-	wait(&status);
+	assert_true(child > 0);
+	assert_int_equal(waitpid(child, &status, 0), child);
 	assert_int_equal(status, 0);
+}
+
+/* From now on, this process sees a kernel that lacks the call. */
+static bool hide_call(uint32_t number)
+{
+	struct sock_filter code[] = { BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+				      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+				      BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS),
+				      BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW) };
+
+	prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+	return !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &(struct sock_fprog){ ARRAY_SIZE(code), code });
 }
 
 static bool change_modes_on_an_old_host(void)
 {
-	struct sock_filter code[] = { BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-				      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 452, 0, 1),
-				      BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS),
-				      BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW) };
 	uint64_t file = find(ROOT, "file");
 
-	prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-	return !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &(struct sock_fprog){ ARRAY_SIZE(code), code }) &&
-	       !change_mode(file, 0) && !change_mode(file, 0640) && !change_mode(find(ROOT, "fifo"), 0600);
+	return hide_call(FCHMODAT2) && !change_mode(file, 0) && !change_mode(file, 0640) &&
+	       !change_mode(find(ROOT, "fifo"), 0600);
 }
 
 static void modes_change_without_fchmodat2(UNUSED void **state)
@@ -351,25 +361,34 @@ static void modes_change_without_fchmodat2(UNUSED void **state)
 	assert_int_equal(host_status("share/fifo").st_mode, S_IFIFO | 0600);
 }
 
+/* A read-only share needs version 1 of Landlock, and a writable one version 2. Without that, nothing is confined. */
 static bool try_confinement(void)
 {
 	bool writable = !client->config.read_only;
+	bool confines = syscall(SYS_landlock_create_ruleset, NULL, 0, 1) >= (writable ? 2 : 1);
 
-	return !fs_confine(client->server) && open("secret", O_RDONLY) < 0 && open("share/file", O_RDONLY) >= 0 &&
-	       mknod("share/zero", S_IFCHR, 0x105) < 0 && (mkdir("share/directory", 0755) == 0) == writable &&
+	if (fs_confine(client->server) < 0 || open("share/file", O_RDONLY) < 0)
+		return false;
+	if (!confines)
+		return open("secret", O_RDONLY) >= 0;
+	return open("secret", O_RDONLY) < 0 && mknod("share/zero", S_IFCHR, 0x105) < 0 &&
+	       (mkdir("share/directory", 0755) == 0) == writable &&
 	       (rename("share/file", "share/directory/file") == 0) == writable;
 }
 
-static void landlock_backs_the_server(UNUSED void **state)
+static bool try_confinement_on_an_old_host(void)
 {
-	if (syscall(SYS_landlock_create_ruleset, NULL, 0, 1) < 2)
-		skip();
-	client->config.read_only = true;
-	restart();
-	in_a_child(try_confinement);
-	client->config.read_only = false;
-	restart();
-	in_a_child(try_confinement);
+	return hide_call(SYS_landlock_create_ruleset) && try_confinement();
+}
+
+static void landlock_backs_the_server_where_the_host_has_it(UNUSED void **state)
+{
+	for (int writable = 0; writable < 2; writable++) {
+		client->config.read_only = !writable;
+		restart();
+		in_a_child(try_confinement_on_an_old_host);
+		in_a_child(try_confinement);
+	}
 }
 
 static void more_files_can_be_open_than_there_are_descriptors(UNUSED void **state)
@@ -508,7 +527,7 @@ static int run(void)
 		TEST(owners_and_set_id_bits_last_but_an_ordinary_user_lends_nothing),
 		TEST(trusted_attributes_mean_nothing_to_the_host),
 		TEST(modes_change_without_fchmodat2),
-		TEST(landlock_backs_the_server),
+		TEST(landlock_backs_the_server_where_the_host_has_it),
 		TEST(more_files_can_be_open_than_there_are_descriptors),
 		TEST(deleted_files_cannot_take_more_than_the_budget),
 		TEST(a_full_table_drops_files_that_come_back_with_their_ids),
