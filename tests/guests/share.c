@@ -133,8 +133,9 @@ static void escape(void)
 	const char *names[] = { "secret",         "new",       "..",    ".", "", "../outside/secret",
 				"../outside/new", "up/secret", absolute };
 	uint64_t nodes[COUNT_OF(starts) + 2] = { FUSE_ROOT_ID };
+	int length = send(FUSE_READLINK, look_up(FUSE_ROOT_ID, "to_secret"));
 
-	CHECK(send(FUSE_READLINK, look_up(FUSE_ROOT_ID, "to_secret")) < (int)sizeof(absolute));
+	CHECK(length > 0 && length < (int)sizeof(absolute));
 	memcpy(absolute, reply.bytes, sizeof(absolute));
 	for (size_t i = 0; i < COUNT_OF(starts); i++)
 		CHECK((nodes[i + 1] = look_up(FUSE_ROOT_ID, starts[i])));

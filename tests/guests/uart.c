@@ -123,7 +123,10 @@ void guest_main(void)
 		{ "registers", registers }, { "interrupts", interrupts }, { "masked", masked },
 		{ "loopback", loopback },   { "flood", flood },           { "echo", echo },
 	};
+	size_t mode = 0;
 
+	while (!option_is("mode", modes[mode].name))
+		CHECK(++mode < COUNT_OF(modes));
 	/* Turning the FIFOs on empties them, which would lose early input. */
 	if (!option_is("mode", "echo"))
 		set(UART_FCR, UART_FCR_ENABLE_FIFO);
@@ -131,8 +134,6 @@ void guest_main(void)
 	interrupt_enable(LINE);
 	if (option_is("mode", "echo"))
 		print("READY\n");
-	for (size_t i = 0; i < COUNT_OF(modes); i++)
-		if (option_is("mode", modes[i].name))
-			modes[i].run();
+	modes[mode].run();
 	print("DONE\n");
 }

@@ -44,6 +44,7 @@ static struct virtio_device *make_device(void)
 	assert_int_equal(block_create(&driver->host, &config, &(struct block_backing){ image, -1, IMAGE_BYTES },
 				      &device, &used, NULL),
 			 0);
+	assert_int_equal(used, engine);
 	return device;
 }
 

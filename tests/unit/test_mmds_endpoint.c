@@ -327,6 +327,7 @@ static void only_what_the_server_takes_is_acknowledged(UNUSED void **state)
 		guest_sends(TH_ACK, taken, 0, data);
 		taken = ntohl(take(TH_ACK, 0).tcp.th_ack) - FIRST;
 	}
+	assert_true(taken >= MSS);
 	while ((length = read(server, frame, sizeof(frame))) > 0)
 		taken -= (uint32_t)length;
 	assert_int_equal(taken, 0);

@@ -145,9 +145,11 @@ static uint32_t passed_acknowledgement(uint8_t flags, uint32_t acknowledged)
 
 static void an_old_passt_hears_of_nothing_read_after_a_fin(UNUSED void **state)
 {
-	assert_int_equal(passed_acknowledgement(TH_FIN | TH_ACK, 10) + passed_acknowledgement(TH_ACK, 20), 30);
+	assert_int_equal(passed_acknowledgement(TH_FIN | TH_ACK, 10), 10);
+	assert_int_equal(passed_acknowledgement(TH_ACK, 20), 20);
 	answer_probe();
-	assert_int_equal(passed_acknowledgement(TH_ACK, 5) + passed_acknowledgement(TH_FIN | TH_ACK, 10), 15);
+	assert_int_equal(passed_acknowledgement(TH_ACK, 5), 5);
+	assert_int_equal(passed_acknowledgement(TH_FIN | TH_ACK, 10), 10);
 	assert_int_equal(passed_acknowledgement(TH_ACK, 20), 10);
 	check_frame(&rig->raw, GUEST, "203.0.113.8", TCP);
 	assert_true(enters((struct flight){ "203.0.113.8", TCP, TH_FIN | TH_ACK, 40000, 443, 10, 2, NULL }));
