@@ -11,18 +11,18 @@ __attribute__((weak)) void guest_early(void)
 {
 }
 
+static _Noreturn void guest_reset(void)
+{
+	for (;;)
+		out8(I8042_COMMAND, I8042_RESET);
+}
+
 /* start.S drops to ring 3 here. */
 void guest_enter(void);
 void guest_enter(void)
 {
 	guest_main();
 	guest_reset();
-}
-
-void guest_reset(void)
-{
-	for (;;)
-		out8(I8042_COMMAND, I8042_RESET);
 }
 
 void guest_fail(const char *file, unsigned line, const char *condition)

@@ -24,7 +24,6 @@ void guest_early(void);
 void print(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Waits for a byte from the serial port. */
 char read_char(void);
-_Noreturn void guest_reset(void);
 
 /* Prints "FAILED file:line: condition" and resets, unless the condition holds. */
 #define CHECK(condition) ((condition) ? (void)0 : guest_fail(__FILE_NAME__, __LINE__, #condition))
@@ -44,11 +43,8 @@ void *physical(uint64_t address);
 uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument);
 
 /* Interrupts are only counted, and arrive only inside the last two functions here. */
-enum { GUEST_VECTOR = 0x40 };
 extern volatile uint64_t guest_interrupts;
-/* Turns the local APIC on and the PIC off. After that, whatever raises GUEST_VECTOR is counted. */
-void interrupts_init(void);
-/* Does that, and routes one of the IOAPIC's lines to the vector. */
+/* Turns the local APIC on and the PIC off, and has one of the IOAPIC's lines counted. */
 void interrupt_enable(unsigned line);
 /* Halts until an interrupt arrives. */
 void interrupt_wait(void);

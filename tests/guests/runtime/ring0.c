@@ -1,7 +1,7 @@
 /* Interrupts and privileged instructions. The gates are in start.S. */
 #include "runtime/guest.h"
 
-enum { DIVIDE_ERROR = 0, KERNEL_CODE = 0x08, INTERRUPT_GATE = 0x8e00 };
+enum { DIVIDE_ERROR = 0, GUEST_VECTOR = 0x40, KERNEL_CODE = 0x08, INTERRUPT_GATE = 0x8e00 };
 enum { PIC_MASTER_MASK = 0x21, PIC_SLAVE_MASK = 0xa1 };
 
 #define LAPIC_SPURIOUS ((volatile uint32_t *)0xfee000f0)
@@ -34,17 +34,12 @@ uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument)
 	return guest_call(argument, function);
 }
 
-void interrupts_init(void)
+void interrupt_enable(unsigned line)
 {
 	set_gate(GUEST_VECTOR, guest_interrupt_gate);
 	out8(PIC_MASTER_MASK, 0xff);
 	out8(PIC_SLAVE_MASK, 0xff);
 	*LAPIC_SPURIOUS = 0x1ff;
-}
-
-void interrupt_enable(unsigned line)
-{
-	interrupts_init();
 	*IOAPIC_SELECT = 0x10 + 2 * line;
 	*IOAPIC_WINDOW = GUEST_VECTOR;
 }

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[3]
-BUILD = Path(os.environ.get("VMM_BUILD", REPOSITORY / "build")).absolute()
+BUILD = REPOSITORY / "build"
 VMM = Path(os.environ.get("VMM_BINARY", BUILD / "vmm")).absolute()
 GUEST = BUILD / "guest"
 
