@@ -565,6 +565,7 @@ components:
           description: >-
             Whether the guest waits for a slow reader and the rate limiter, or its output is dropped. The default is
             Wait, or Drop under the name firecracker.
+          x-vmm: true
           type: string
           enum: [Wait, Drop]
     SerialChange:
