@@ -144,13 +144,20 @@ static void note_tap(void *has_tap, const struct vmm_snapshot_info *info)
 	*(bool *)has_tap = *info->config->nets && (*info->config->nets)->backend == VMM_NET_TAP;
 }
 
+static bool is_absent(const char *path)
+{
+	struct stat status;
+
+	return stat(path, &status) < 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+/* After a kill, the state may still have the name of its draft, where the load finds it. */
 int template_check(const char *folder, struct vmm_error *error)
 {
 	struct paths paths;
-	struct stat status;
 	int result = name_files(&paths, folder, error);
 
-	if (!result && stat(paths.state, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
+	if (!result && is_absent(paths.state) && is_absent(paths.memory))
 		return error_set(error, ENOENT, "\"%s\" is not a template; make one with `vmm template %s`", folder,
 				 folder);
 	return result;

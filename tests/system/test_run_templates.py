@@ -32,6 +32,9 @@ def test_a_kill_while_a_template_is_remade_leaves_a_whole_one(tmp_path, tmp_path
         assert call(*remake, "new", prefix=killer).returncode == -signal.SIGKILL
         seen.append(output("run", "--template", tmp_path, "ls"))
     assert seen[0] == "old\n" and seen[1] in ("old\n", "new\n")
+    # As a kill leaves the first template in a folder, between its two renames.
+    (tmp_path / "template.state").rename(tmp_path / ".template.state.vmm-new")
+    assert output("run", "--template", tmp_path, "ls") == seen[1]
 
 
 def test_a_template_has_a_working_set_and_runs_with_a_wrong_one(tmp_path, tmp_path_factory):
