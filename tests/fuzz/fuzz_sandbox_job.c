@@ -123,7 +123,7 @@ static void play(int guest, const struct vmm_job *job, bool is_last)
 		if (sent == script_length)
 			fds[1].events = POLLIN;
 		(void)!read(guest, dropped, sizeof(dropped));
-		FUZZ_CHECK(poll(fds, ARRAY_SIZE(fds), -1) > 0);
+		FUZZ_CHECK(TEMP_FAILURE_RETRY(poll(fds, ARRAY_SIZE(fds), -1)) > 0); /* libFuzzer has an alarm */
 	}
 	script_length = 0;
 }
