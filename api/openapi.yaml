@@ -781,7 +781,7 @@ components:
       properties:
         root: {<<: *text, description: "An erofs or ext4 image or a directory, which is never written; by default BusyBox."}
         image: {<<: *text, description: "In place of root: a container image by name. Its user, directory and environment apply."}
-        pull: {type: string, enum: [missing, always, never], default: missing, description: When to ask its registry.}
+        pull: {type: string, enum: [missing, always, never], description: "When to ask the image's registry; by default missing."}
         template: {<<: *text, description: "A directory to clone. It settles root and the keys from kernel to root_device."}
         from:
           <<: *text

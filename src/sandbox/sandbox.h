@@ -70,7 +70,7 @@ struct vmm_sandbox {
 
 int sandbox_open(const struct vmm_sandbox_options *options, struct vmm_sandbox **sandbox, struct vmm_error *error);
 
-/* Starts passt, and makes and locks the volumes. Others can see that, so whatever can be checked comes before it. */
+/* Starts passt, and makes and locks the volumes. Others can see that, so the options are checked before it. */
 int sandbox_acquire(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);
 
 int sandbox_launch(struct vmm_sandbox *sandbox, const struct vmm_sandbox_options *options, struct vmm_error *error);

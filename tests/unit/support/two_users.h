@@ -23,8 +23,8 @@ static inline int run_as_both_users(int (*run)(void))
 		prctl(PR_SET_DUMPABLE, 1);
 		unsetenv("TMPDIR");
 		exit(run());
-	} else {
-		wait(&status);
+	} else if (wait(&status) < 0) {
+		abort();
 	}
 	return run() || status;
 }
