@@ -90,7 +90,11 @@ boot_and_save() {
 		until grep -qs "ready to be saved" "$job/console" || [ -e "$job/ended" ]; do sleep 0.2; done
 		echo "migrate_set_parameter max-bandwidth 10G"
 		echo "migrate \"exec:cat >'$saved/state'\""
-		echo "info migrate"
+		# QEMU 10 can take the next command while it still saves the devices.
+		until grep -qE "[Ss]tatus:\s+(completed|failed)" "$job/monitor" || [ -e "$job/ended" ]; do
+			echo "info migrate"
+			sleep 0.2
+		done
 		echo quit
 	} | {
 		(machine 0 600 -serial "file:$job/console" -monitor stdio >"$job/monitor") || true
