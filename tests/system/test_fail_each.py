@@ -19,6 +19,7 @@ DISPENSABLE = {
     "io_uring_setup",  # the workers, or plain calls, take the ring's place
     *("madvise", "sched_getaffinity"),  # only for speed
     *("mincore", "sysinfo"),  # a snapshot then looks at every page
+    "getrlimit",  # only for an early refusal
     "ioctl:0x4020940d",  # FICLONERANGE: a plain copy follows
     "ioctl:0x4010ae67",  # KVM_REGISTER_COALESCED_MMIO: the writes then exit
     "ioctl:0xae03",  # KVM_CHECK_EXTENSION
@@ -31,7 +32,7 @@ SPARED = (
     Counter(io_uring_register=6, mmap=4, malloc=1, epoll_ctl=1)  # of a ring
     + Counter(malloc=2, mmap=1, mprotect=1, clone3=1)  # of the thread that asks for CPUID
     + Counter(fcntl=2)  # only for speed
-    + Counter(newfstatat=6, openat=2, pread64=2)  # second looks at a file
+    + Counter(newfstatat=6, openat=2, pread64=2, fcntl=1)  # second looks at a file
     + Counter(newfstatat=34, pread64=2)  # whether a file is in use as something else
     + Counter(openat=2, linkat=2, flock=2)  # a snapshot's files then have names from the start
     + Counter(openat=3, readlink=2)  # a load's search for what a killed writer left

@@ -162,7 +162,7 @@ def test_children_of_separate_forks_share_memory(boot, fork):
     second = fork(parent)
     for vm in parent, first, second:
         tell(vm, "v")
-        assert memory_bytes(vm) < 2 * MIB
+        assert memory_bytes(vm) < 4 * MIB  # on some hosts, the zeros of the parent's first huge page are among them
     files = layers(parent) | layers(first) | layers(second)
     assert 32 * MIB < sum(files.values()) < 36 * MIB
     with open(memory_layers(first.pid)[0], "r+b", 0) as layer, pytest.raises(PermissionError):
