@@ -85,10 +85,17 @@ def bridge(name: str, subnet: str) -> str:
     return json.dumps({"cniVersion": "0.4.0", "name": name, "plugins": [plugin, ports]})
 
 
+def netavark_bridge(name: str, subnet: str, gateway: str) -> str:
+    """The same for Podman 5, which has no CNI."""
+    subnets = [{"subnet": subnet, "gateway": gateway}]
+    return json.dumps({"name": name, "id": "1" * 64, "driver": "bridge", "network_interface": name, "subnets": subnets})
+
+
 def podman_with_image(folder: Path, home: Path, *options: object, under: Sequence[object] = ()) -> list[object]:
     """The command line of a Podman that has IMAGE, and the network "test". under is what runs it."""
     (home / "cni").mkdir()
     (home / "cni/test.conflist").write_text(bridge("test", "192.0.2.0/24"))
+    (home / "cni/test.json").write_text(netavark_bridge("test", "192.0.2.0/24", "192.0.2.1"))
     (home / "cni").chmod(0o777)
     # conmon makes its sockets in TMPDIR, and /tmp is read-only here.
     (home / "containers.conf").write_text('engine.conmon_env_vars = ["PATH=/usr/bin:/bin", "TMPDIR=/var/tmp"]\n')

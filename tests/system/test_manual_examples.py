@@ -17,7 +17,7 @@ from network import bring_up, interface
 
 
 class Terminal:
-    """A root shell in a checkout, with vmm on its PATH. Each script has /srv, /run/netns and resolv.conf to itself."""
+    """A root shell in a checkout, with vmm on its PATH. Each script has its own /srv, /var/lib and namespaces."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -30,7 +30,7 @@ class Terminal:
         self.environment = {"PATH": path, "HOME": folder, "TMPDIR": folder, "XDG_RUNTIME_DIR": folder, "USER": "root"}
 
     def command(self, script: str) -> list[str]:
-        private = """mkdir -p /run/netns; mount -t tmpfs none /run/netns; mount -t tmpfs none /srv
+        private = """mkdir -p /run/netns; for own in /run/netns /srv /var/lib; do mount -t tmpfs none $own; done
             mount --bind resolv.conf /etc/resolv.conf; sudo() { "$@"; }"""
         api = example("api").splitlines()[0]
         return ["unshare", "--mount", "bash", "-ec", f"{private}\n{api}\n{script.rstrip()}"]
