@@ -32,15 +32,20 @@ FIXTURE = Path(__file__).parent / "snapshot-v1"
 # keeps the holes exactly. Never make them again with a later release.
 RELEASE_1 = Path(__file__).parent / "diffs-v1/snapshots.tar.xz"
 
+SSB_NO = 1 << 26
 
-def at_our_tsc_rate(state: Path) -> StateFile:
-    """They were taken on the emulated processor, whose TSC runs at its host's rate."""
+
+def for_our_processor(state: Path) -> StateFile:
+    """They were taken on the processor of QEMU 7.2. Its TSC runs at its host's rate, and it claims SSB_NO."""
     with Vmm(pages_config()) as vm:
         vm.api.snapshot(vm.dir / "state", vm.dir / "memory")
         ours = StateFile(vm.dir / "state").field("vcpu/state/tsc_khz")
     file = StateFile(state)
     for rate in file.fields("vcpu/state/tsc_khz"):
         rate[:] = ours
+    for table in file.fields("vcpu/state/cpuid"):
+        words = table.cast("I")  # ten for each leaf, of which the fifth is EBX
+        words[10 * words[::10].tolist().index(0x80000008) + 4] &= ~SSB_NO
     return file
 
 
@@ -71,7 +76,7 @@ def test_inspecting_prints_no_control_character(tmp_path):
 def test_version_1_restores(spawn, network, tmp_path):
     """It has a device of every kind."""
     state, memory = unpack_fixture(tmp_path)
-    file = at_our_tsc_rate(state)
+    file = for_our_processor(state)
     make_tap()
     vm = spawn()
     (vm.dir / "pmem").write_bytes(bytes(2 * MIB))
@@ -129,7 +134,7 @@ def test_a_diff_of_release_1_with_rounded_holes_merges_where_they_hide_nothing(o
 
 @pytest.mark.emulated
 def test_a_diff_of_release_1_restores_and_goes_on(spawn, network, old):
-    file = at_our_tsc_rate(old / "second.state")
+    file = for_our_processor(old / "second.state")
     merge("-o", old / "merged", old / "base.mem", old / "first.mem", old / "second.mem")
     make_tap()
     vm = spawn()
