@@ -71,7 +71,7 @@ def test_each_failure_gives_an_error_and_leaks_nothing(runs, scenario):
     output, complaint = runs[scenario].communicate(timeout=10 * TIMEOUT)
     print(output)
     assert runs[scenario].returncode == 0, complaint
-    rounds = [line.split()[:2] for line in output.splitlines()]
+    rounds = [line.replace(" fstat ", " newfstatat ").split()[:2] for line in output.splitlines()]  # by glibc's age
     refused = [call for outcome, call in rounds if outcome == "refused"]
     survived = [call for outcome, call in rounds if outcome == "survived"]
     assert len(refused) >= SCENARIOS[scenario] and "malloc" in refused

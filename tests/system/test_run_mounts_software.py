@@ -28,6 +28,7 @@ def test_git_and_a_build_on_a_shared_checkout(template, tmp_path):
         sh(*GIT, *command, cwd=tmp_path)
     git = " ".join(GIT)
     script = f"""
+        unset HOME  # an ordinary user's emulated host cannot look into /root
         git status --short; make -s; ./hello; make -q; chmod +x Makefile; git mv link other
         {git} commit -qam guest; git repack -adq
     """
