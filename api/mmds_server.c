@@ -1,6 +1,7 @@
 #include "api/mmds_server.h"
 
 #include <poll.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #include "api/http.h"
