@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "api/handlers.h"
-#include "api/number.h"
+#include "base/number.h"
 
 struct cpu_template_body {
 	json_t *cpuid_modifiers;

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/http.h"
-#include "api/number.h"
 #include "base/clock.h"
+#include "base/number.h"
 
 #define MAX_TOKEN_SECONDS 21600
 #define TOKEN_PATH "/latest/api/token"

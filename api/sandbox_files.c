@@ -2,9 +2,9 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "api/number.h"
 #include "api/sandbox.h"
 #include "base/fd.h"
+#include "base/number.h"
 
 #define MAX_MODE 0777
 

@@ -1,8 +1,8 @@
 /* The requests that wait for the whole sandbox: for its boot, for a template of it, and for its stop. */
 #include <string.h>
 
-#include "api/number.h"
 #include "api/sandbox.h"
+#include "base/number.h"
 
 struct waiter {
 	struct exchange exchange;

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "api/number.h"
+#include "base/number.h"
 
 #define LINE_COLUMNS 80
 #define HELP_COLUMN 32

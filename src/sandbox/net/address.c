@@ -120,12 +120,6 @@ bool address_parse(const char *text, struct in6_addr *address)
 	return true;
 }
 
-bool address_parse_number(const char *text, unsigned long most, unsigned long *number)
-{
-	*number = strtoul(text, NULL, 10);
-	return *text && !text[strspn(text, "0123456789")] && *number <= most;
-}
-
 const char *address_format(const struct in6_addr *address, uint16_t port, char text[ADDRESS_TEXT_BYTES])
 {
 	bool is_ipv4 = address_is_ipv4(address);

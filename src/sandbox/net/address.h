@@ -53,8 +53,5 @@ bool address_is_unicast(const struct in6_addr *address);
 
 bool address_parse(const char *text, struct in6_addr *address);
 
-/* For a port or a prefix length. Takes only digits. */
-bool address_parse_number(const char *text, unsigned long most, unsigned long *number);
-
 /* With the port unless that is 0. Returns text. */
 const char *address_format(const struct in6_addr *address, uint16_t port, char text[ADDRESS_TEXT_BYTES]);

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/number.h"
+
 #define DIGITS "0123456789"
 #define MAX_NAME (DNS_MAX_NAME - 2) /* as text */
 
@@ -31,7 +33,7 @@ static bool starts_at_its_prefix(const struct address_range *range)
 static int parse_range(char *text, struct address_range *range, struct vmm_error *error)
 {
 	size_t length = strlen(text);
-	unsigned long bits, most;
+	uint64_t bits, most;
 	const char *address;
 
 	if (*text == '[' && text[length - 1] == ']') {
@@ -42,7 +44,7 @@ static int parse_range(char *text, struct address_range *range, struct vmm_error
 	if (!address_parse(address, &range->start))
 		return error_set(error, EINVAL, "it is not an address, or a range such as 203.0.113.0/24");
 	bits = most = address_is_ipv4(&range->start) ? 32 : 128;
-	if (text && !address_parse_number(text, most, &bits))
+	if (text && !number_parse(text, 10, most, &bits))
 		return error_set(error, EINVAL, "the prefix length is not a number from 0 to %lu", most);
 	range->bits = (uint8_t)(128 - most + bits);
 	if (!starts_at_its_prefix(range))
@@ -98,7 +100,7 @@ static bool looks_like_range(const char *text)
 static int parse_rule(const char *text, struct allow_rule *rule, char *name, struct vmm_error *error)
 {
 	AUTO_FREE char *copy = strdup(text);
-	unsigned long number = 0;
+	uint64_t number = 0;
 	const char *port;
 
 	if (!copy)
@@ -108,7 +110,7 @@ static int parse_rule(const char *text, struct allow_rule *rule, char *name, str
 	if (strpbrk(text, ", "))
 		return error_set(error, EINVAL, "give each destination by itself, with no comma or space");
 	port = cut_port(copy);
-	if (port && (!address_parse_number(port, UINT16_MAX, &number) || !number))
+	if (port && (!number_parse(port, 10, UINT16_MAX, &number) || !number))
 		return error_set(error, EINVAL, "the port is not a number from 1 to %d", UINT16_MAX);
 	*rule = (struct allow_rule){ .port = (uint16_t)number, .is_name = !looks_like_range(copy) };
 	return rule->is_name ? parse_name(copy, name, error) : parse_range(copy, &rule->range, error);

@@ -3,11 +3,13 @@
 #include <arpa/inet.h>
 #include <string.h>
 
+#include "base/number.h"
+
 static int parse_number(const char *text, uint16_t most, uint16_t *number, struct vmm_error *error)
 {
-	unsigned long value;
+	uint64_t value;
 
-	if (!address_parse_number(text, most, &value) || !value)
+	if (!number_parse(text, 10, most, &value) || !value)
 		return error_set(error, EINVAL, "\"%s\" is not a number from 1 to %u", text, most);
 	*number = (uint16_t)value;
 	return 0;
