@@ -1,6 +1,7 @@
 /* The life of a process that runs one VM. Until the guest starts, it does only what cannot wait. */
 #include "cli/monitor.h"
 
+#include <malloc.h>
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
@@ -119,6 +120,9 @@ static void prepare_process(void)
 	/* After the jailer's fexecve, older kernels name the process by a descriptor's number. */
 	prctl(PR_SET_NAME, program_invocation_short_name);
 	process_raise_descriptor_limit();
+	/* This is glibc's first value. Left alone, it rises to the size of the largest reply, whose memory then stays
+	 * with the process for good, maybe as huge pages. */
+	mallopt(M_MMAP_THRESHOLD, 128 * KIB);
 	/* Left alone, jansson opens /dev/urandom. */
 	if (getrandom(&seed, sizeof(seed), GRND_NONBLOCK) == sizeof(seed))
 		json_object_seed(seed);

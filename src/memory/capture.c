@@ -12,7 +12,7 @@
 #include "base/file.h"
 #include "memory/pages.h"
 
-#define COPY_PAGES 64
+#define COPY_PAGES 16 /* few enough for malloc not to map a buffer of its own each time */
 #define MIN_RUNS 1024
 #define PAGES_FOR_EACH_RUN 128
 #define STALE_SHARE 4 /* a layer is given up when less than one in this many of its pages is in use */

@@ -49,6 +49,12 @@ def files(vm, method: str, query: str, body=None) -> tuple[int, bytes]:
         return reply.status, reply.read()
 
 
+def own_kib(vm) -> int:
+    """The VMM's memory without the guest's, which is told by being kept out of core dumps."""
+    mappings = re.findall(r"(?ms)^Anonymous: +(\d+).*?^VmFlags:(.*?)$", Path(f"/proc/{vm.pid}/smaps").read_text())
+    return sum(int(used) for used, flags in mappings if "dd" not in flags.split())
+
+
 def wait_for(vm, condition: str) -> None:
     wait_until(lambda: shell(vm, condition)["status"] == 0, condition)
 
@@ -186,6 +192,16 @@ def test_the_limit_on_output(box):
 
 
 @linux
+def test_the_memory_of_large_replies_goes_back_to_the_host(template):
+    with Vmm({"sandbox": {"template": template}}) as vm:
+        shell(vm, "true")
+        before = own_kib(vm)
+        for _ in range(3):
+            assert shell(vm, f"{ZEROS} count=1", encoding="base64")["status"] == 0
+        wait_until(lambda: own_kib(vm) < before + 512, lambda: f"a fall from {own_kib(vm)} KiB to about {before}")
+
+
+@linux
 def test_output_streams_as_it_comes_and_has_no_limit(box):
     script = r"""mkfifo /tmp/go; printf 'a\342\202'; cat /tmp/go; printf '\254'; echo err >&2
         cat /tmp/lines; exit 3"""
@@ -259,19 +275,13 @@ def test_files_and_their_names(box):
 
 @linux
 def test_a_large_file_passes_through_little_memory(box):
-    """The guest's own memory is left out of the count. It is the one mapping of its size or more."""
-
-    def own_kib() -> int:
-        mappings = re.findall(r"(?ms)^Size: +(\d+).*?^Anonymous: +(\d+)", Path(f"/proc/{box.pid}/smaps").read_text())
-        return sum(int(used) for size, used in mappings if int(size) < SMALL["memory_mib"] * 1024)
-
     data = random.Random(1).randbytes(8 * MIB)
-    sizes = [own_kib()]
+    sizes = [own_kib(box)]
 
     def pieces() -> Iterator[bytes]:
         for start in range(0, len(data), 2 * MIB):
             yield data[start : start + 2 * MIB]
-            sizes.append(own_kib())
+            sizes.append(own_kib(box))
 
     assert files(box, "PUT", "path=large", pieces())[0] == 204
     digest = hashlib.sha256()
@@ -280,7 +290,7 @@ def test_a_large_file_passes_through_little_memory(box):
         reply = connection.getresponse()
         while piece := reply.read(2 * MIB):
             digest.update(piece)
-            sizes.append(own_kib())
+            sizes.append(own_kib(box))
     assert digest.digest() == hashlib.sha256(data).digest()
     assert max(sizes) - sizes[0] < 2048, sizes
 
