@@ -83,8 +83,8 @@ def test_nginx_serves_on_a_published_port(network, user):
 
 def test_pythons_tests_of_the_operating_system_pass(user):
     names = [f"test_{name}" for name in PYTHON_TESTS.split()]
-    # The one test needs dnotify. Without --init, orphans become Python's children, of which its runner complains.
-    said = user.run("python", "--init", "--", "--ignore", "test_fcntl_64_bit", *names)
+    # Without --init, orphans become Python's children, of which its runner complains.
+    said = user.run("python", "--init", "--", *names)
     assert f"All {len(names)} tests OK" in said
 
 
