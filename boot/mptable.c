@@ -22,7 +22,7 @@ enum { MP_ENABLED = 1, MP_BOOT_PROCESSOR = 2 };
 enum { MP_INT = 0, MP_NMI = 1, MP_EXTINT = 3 };
 
 struct mp_pointer { /* 4.1 */
-	char signature[4];
+	UNTERMINATED char signature[4];
 	uint32_t table;
 	uint8_t paragraphs;
 	uint8_t revision;
@@ -31,12 +31,12 @@ struct mp_pointer { /* 4.1 */
 };
 
 struct mp_header { /* 4.2 */
-	char signature[4];
+	UNTERMINATED char signature[4];
 	uint16_t length;
 	uint8_t revision;
 	uint8_t checksum;
-	char oem[8];
-	char product[12];
+	UNTERMINATED char oem[8];
+	UNTERMINATED char product[12];
 	uint32_t oem_table;
 	uint16_t oem_table_size;
 	uint16_t entry_count;
@@ -57,7 +57,7 @@ struct mp_processor { /* 4.3.1 */
 struct mp_bus { /* 4.3.2 */
 	uint8_t type;
 	uint8_t id;
-	char name[6];
+	UNTERMINATED char name[6];
 };
 
 struct mp_io_apic { /* 4.3.3 */

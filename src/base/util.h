@@ -20,6 +20,13 @@
 #define UNUSED __attribute__((unused))
 #define PRINTF(string, first) __attribute__((format(printf, string, first)))
 
+/* For a field that a string literal fills to its last byte. */
+#if __has_attribute(nonstring)
+#define UNTERMINATED __attribute__((nonstring))
+#else
+#define UNTERMINATED
+#endif
+
 /* Frees a pointer when it leaves its scope. */
 #define AUTO_FREE __attribute__((cleanup(free_indirect)))
 

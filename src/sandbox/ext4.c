@@ -99,7 +99,7 @@ struct layout {
 	int fd;
 	uint32_t blocks, groups, descriptor_blocks, journal_blocks;
 	uint32_t spare_group; /* with a copy of the superblock and the descriptors; or 0 */
-	uint8_t uuid[16];
+	UNTERMINATED uint8_t uuid[16];
 };
 
 static uint16_t crc16(uint16_t crc, const void *data, size_t length)

@@ -84,7 +84,7 @@ static struct wire build(uint8_t flags, uint32_t offset, uint32_t acknowledged, 
 {
 	size_t length = flags & TH_SYN ? 8 : strlen(data);
 	struct wire wire = {
-		.ethernet = { OWN_MAC, GUEST_MAC, htons(ETH_P_IP) },
+		.ethernet.h_proto = htons(ETH_P_IP),
 		.ip = { .version = 4,
 			.ihl = 5,
 			.protocol = IPPROTO_TCP,
@@ -100,6 +100,8 @@ static struct wire build(uint8_t flags, uint32_t offset, uint32_t acknowledged, 
 			 .th_win = htons(window) },
 	};
 
+	memcpy(wire.ethernet.h_dest, OWN_MAC, ETH_ALEN);
+	memcpy(wire.ethernet.h_source, GUEST_MAC, ETH_ALEN);
 	/* A SYN's options: padding, a window scale, and the segment size. */
 	memcpy(wire.data, flags & TH_SYN ? "\1\3\3\7\2\4\x03\xe8" : data, length);
 	return wire;
