@@ -1,6 +1,7 @@
 """What the tests of the devices share."""
 
 import json
+import re
 import socket
 import sys
 from collections import Counter
@@ -18,6 +19,12 @@ AWAIT_PMEM = "until [ -e /dev/pmem0 ]; do usleep 50000; done"
 def memory_bytes(vm: Vmm, kind: str = "RssAnon") -> int:
     """One of the sizes in /proc/PID/status."""
     return 1024 * int(status(vm.pid)[kind][0])
+
+
+def own_kib(vm: Vmm) -> int:
+    """The VMM's memory without the guest's, which is told by being kept out of core dumps."""
+    mappings = re.findall(r"(?ms)^Anonymous: +(\d+).*?^VmFlags:(.*?)$", Path(f"/proc/{vm.pid}/smaps").read_text())
+    return sum(int(used) for used, flags in mappings if "dd" not in flags.split())
 
 
 def descriptors(vm: Vmm) -> int:

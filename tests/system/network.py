@@ -2,10 +2,12 @@
 
 import array
 import functools
-import json
 import socket
+from collections.abc import Callable
 
 from harness import TIMEOUT, Linux
+
+from devices import counters
 
 HOST_ADDRESS = "192.0.2.1"
 GUEST_ADDRESS = "192.0.2.2"
@@ -21,12 +23,11 @@ def bring_up(guest: Linux) -> None:
     guest.run(f"echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6; ifconfig lo up; ifconfig eth0 {GUEST_ADDRESS} up")
 
 
-def metrics(guest: Linux) -> dict:
-    """The counters' growth since the last call."""
-    path = guest.dir / METRICS["metrics_path"]
-    seen = path.stat().st_size
-    guest.api.action("FlushMetrics")
-    return json.loads(path.read_bytes()[seen:].splitlines()[-1])
+def start_counting(guest: Linux, group: str) -> Callable[[], dict[str, int]]:
+    """Returns a function that gives the growth of a group's counters from now on."""
+    totals = functools.partial(counters, guest, guest.dir / METRICS["metrics_path"], group)
+    before = totals()
+    return lambda: {name: total - before[name] for name, total in totals().items()}
 
 
 @functools.cache

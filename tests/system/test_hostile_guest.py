@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import drive, make_tap, small_config, wait_until
 
-from devices import MIB, descriptors, memory_bytes
+from devices import MIB, descriptors, own_kib
 
 IMAGE = b"good".ljust(MIB, b"\0")
 
@@ -36,7 +36,7 @@ def test_the_vmm_and_the_other_devices_carry_on(spawn, network, tmp_path: Path) 
     vm = spawn(config)
     vm.expect("READY")
     assert vm.api.get("/")["state"] == "Running"
-    start, quiet, opened = time.monotonic(), memory_bytes(vm), descriptors(vm)
+    start, quiet, opened = time.monotonic(), own_kib(vm), descriptors(vm)
 
     with socket.create_server(str(tmp_path / "v_52"), family=socket.AF_UNIX, backlog=2000):
         vm.send("\n")
@@ -48,9 +48,9 @@ def test_the_vmm_and_the_other_devices_carry_on(spawn, network, tmp_path: Path) 
     for _ in range(2):
         vm.send("s")
         vm.expect("STORM DONE")
-        sizes.append(memory_bytes(vm))
+        sizes.append(own_kib(vm))
     assert vm.api.get("/")["state"] == "Running"
-    assert sizes[1] - quiet < 4 * MIB and sizes[1] - sizes[0] < MIB // 4
+    assert sizes[1] - quiet < 4096 and sizes[1] - sizes[0] < 256
     wait_until(lambda: descriptors(vm) <= opened, lambda: f"{opened} descriptors, not {descriptors(vm)}")
 
     vm.send("q")

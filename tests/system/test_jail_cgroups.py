@@ -17,6 +17,7 @@ from jails import Jailed, jail_base, jail_flags, refused
 pytestmark = pytest.mark.emulated
 
 UNIFIED = Path("/sys/fs/cgroup")
+V1 = ("cpu", "net_cls")
 
 
 def children(top: Path) -> list[Path]:
@@ -24,24 +25,33 @@ def children(top: Path) -> list[Path]:
     return [Path(folder) for folder, _, _ in os.walk(top, topdown=False)][:-1]
 
 
+def remove_children(top: Path) -> None:
+    for cgroup in children(top):
+        wait_until(lambda cgroup=cgroup: not (cgroup / "cgroup.procs").read_text(), f"{cgroup} to empty")
+        cgroup.rmdir()
+
+
+def cpu_can_move() -> bool:
+    """The kernel moves a controller to another hierarchy only when it has let go of all cgroups but the top one."""
+    return bool(re.search(r"(?m)^cpu\t\d+\t1\t", Path("/proc/cgroups").read_text()))
+
+
 @pytest.fixture(scope="module")
 def host() -> Iterator[dict[str, Path]]:
     """A host that mixes versions: `cpu` and `net_cls` each have a hierarchy of version 1, and the rest are on 2."""
+    remove_children(UNIFIED)  # container engines leave theirs
     with jail_base() as base, contextlib.ExitStack() as stack:
         tops = {name: stack.enter_context(mounted(base / name, "-t", "cgroup", "-o", name, name)) for name in V1}
         yield tops | {"base": base}
-
-
-V1 = ("cpu", "net_cls")
+        wait_until(cpu_can_move, "the kernel to free the removed cgroups")
+    wait_until(lambda: "cpu" in (UNIFIED / "cgroup.controllers").read_text().split(), "cpu to return to version 2")
 
 
 @pytest.fixture
 def base(host) -> Iterator[Path]:
     yield host["base"]
     for top in (UNIFIED, *(host[name] for name in V1)):
-        for cgroup in children(top):
-            wait_until(lambda cgroup=cgroup: not (cgroup / "cgroup.procs").read_text(), f"{cgroup} to empty")
-            cgroup.rmdir()
+        remove_children(top)
 
 
 def cgroups(pid: int) -> dict[str, str]:

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 from harness import Linux, linux_config, make_tap, private_network
-from network import GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, metrics
+from network import GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, start_counting
 
 ADDRESS = "169.254.77.77"
 SERVICE_MAC = "06:01:23:45:67:01"
@@ -66,13 +66,13 @@ def route(guest):
 
 @pytest.mark.linux
 def test_a_client_needs_a_token_and_sees_changes(guest):
-    metrics(guest)
+    growth = start_counting(guest, "mmds")
     assert "401" in guest.attempt(f"wget -q -O - http://{ADDRESS}/meta/id")[1]
     assert guest.run(f"{GET} http://{ADDRESS}/meta/id") == "i-1"
     guest.api.patch("/mmds", {"meta": {"new": {}}})
     assert guest.run(f"{GET} http://{ADDRESS}/meta").split() == ["empty", "id", "new/"]
     assert "Content-Length: 0" in guest.run(f"{GET} -S http://{ADDRESS}/meta/empty")
-    counters = metrics(guest)["mmds"]
+    counters = growth()
     assert (counters["connections_created"], counters["rx_no_token"], counters["rx_invalid_token"]) == (4, 1, 0)
 
 
@@ -103,9 +103,9 @@ def test_more_clients_than_connections_are_all_served(guest):
 def test_lost_repeated_and_reordered_segments(guest, route):
     route("dev eth2")
     guest.run(f"arp -i eth2 -s {ADDRESS} {SERVICE_MAC}; lossy eth2 eth0 >/tmp/relay")
-    metrics(guest)
+    growth = start_counting(guest, "mmds")
     assert guest.run(f"{GET} http://{ADDRESS}/large | md5sum").split()[0] == LARGE_MD5
-    assert metrics(guest)["mmds"]["tx_bytes"] > 1.2 * len(LARGE)  # it did have to send again
+    assert growth()["tx_bytes"] > 1.2 * len(LARGE)  # it did have to send again
     assert guest.run(f"for i in $(seq 8); do {GET} http://{ADDRESS}/meta/id; done") == "i-1" * 8
     guest.run("kill $(cat /tmp/relay)")
 

@@ -205,6 +205,7 @@ def test_lines_hold_changes_that_add_up_to_the_totals(spawn, tmp_path):
     vm = spawn(small_config("disk", drives=drives, metrics=settings), ["--id", "vm-7"])
     vm.send("read 0 1 0\n" * 5)
     vm.expect(r"(=.*\n){5}")
+    vm.api.pause()  # a byte is counted after it is written
     vm.api.action("FlushMetrics")
     first, last = map(json.loads, (tmp_path / "metrics").read_text().splitlines())
     assert (last["id"], last["properties"]) == ("vm-7", settings["properties"])

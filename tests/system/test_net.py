@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import Linux, cpu_seconds, linux_config, make_tap, private_network, sh, wait_until
 from harness.process import status, thread_named
-from network import GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, metrics, transfer
+from network import GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, METRICS, bring_up, interface, start_counting, transfer
 
 MIB = 1 << 20
 UNLIMITED = {"bandwidth": {"size": 0, "refill_time": 0}, "ops": {"size": 0, "refill_time": 0}}
@@ -87,9 +87,9 @@ def test_mac_and_mtu_reach_the_guest(guest):
 @pytest.mark.parametrize(("direction", "side"), [("send", "tx"), ("receive", "rx")])
 @pytest.mark.parallel
 def test_bulk_data_is_intact_and_offloaded(guest, direction, side):
-    metrics(guest)
+    growth = start_counting(guest, "net_eth0")
     transfer(guest, direction, 8 * MIB)
-    counters = metrics(guest)["net_eth0"]
+    counters = growth()
     assert 8 * MIB < counters[f"{side}_bytes_count"] < 10 * MIB
     assert counters[f"{side}_bytes_count"] / counters[f"{side}_packets_count"] > 1514
     assert counters["rx_fails"] == counters["tx_fails"] == counters["tx_spoofed_mac_count"] == 0
@@ -99,11 +99,11 @@ def test_bulk_data_is_intact_and_offloaded(guest, direction, side):
 @pytest.mark.parametrize(("direction", "side"), [("send", "tx"), ("receive", "rx")])
 def test_a_limiter_holds_its_direction_back(guest, limit, direction, side):
     limit(**{side: {"bandwidth": {"size": 5_000, "refill_time": 100}}})  # which even a busy emulator exceeds
-    metrics(guest)
+    growth = start_counting(guest, "net_eth0")
     start = time.monotonic()
     transfer(guest, direction, 175_000)
     assert time.monotonic() - start > 2  # the first bucket and one packet of 64 KiB go on credit
-    counters = metrics(guest)["net_eth0"]
+    counters = growth()
     throttled = {side for side in ("rx", "tx") if counters[f"{side}_rate_limiter_throttled"]}
     assert throttled == {side}
 
@@ -119,9 +119,10 @@ def test_a_throttled_interface_sleeps_until_a_patch_frees_it(guest, limit):
 
 @pytest.mark.linux
 def test_an_interface_without_buffers_sleeps(guest):
+    growth = start_counting(guest, "net_eth0")
     guest.run("ifconfig eth0 down")
     assert_sleeps_through_a_flood(guest)
-    assert metrics(guest)["net_eth0"]["no_rx_avail_buffer"] > 0
+    assert growth()["no_rx_avail_buffer"] > 0
     bring_up(guest)
     transfer(guest, "receive", MIB)
 
@@ -141,10 +142,11 @@ def test_the_taps_offloads_follow_the_driver_through_a_rebind(guest):
 @pytest.mark.linux
 def test_a_deleted_tap_costs_only_its_interface(guest):
     guest.run("ifconfig eth1 198.51.100.2 up; ping -c 1 198.51.100.1")
+    growth = start_counting(guest, "net_eth1")
     sh("ip", "link", "delete", "tap1")
     guest.expect_log("interface eth1: its tap or peer is gone")
     assert guest.attempt("ping -c 5 -i 0.05 -W 1 198.51.100.1")[0] == 1
-    assert metrics(guest)["net_eth1"]["tx_fails"] >= 5
+    assert growth()["tx_fails"] >= 5
     assert guest.stderr.count("interface eth1") == 1
     guest.run("ifconfig eth1 down")
     transfer(guest, "send", MIB)

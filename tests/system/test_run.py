@@ -95,12 +95,12 @@ def test_environment_user_and_directory(warm, tmp_path):
 
 
 def test_the_userland_is_as_expected(warm):
-    script = """(true &); sleep 0.2; ps -o stat; cut -d' ' -f2 /proc/mounts
+    script = """orphan=$(sleep 0.1 & echo $!); while [ -e /proc/$orphan ]; do sleep 0.1; done  # init reaps it
+        cut -d' ' -f2 /proc/mounts
         grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd | xargs"""
     lines = output(*warm, "sh", "-c", script).splitlines()
     assert {"/", "/dev", "/dev/pts", "/dev/shm", "/proc", "/sys", "/sys/fs/cgroup"} <= set(lines)
     assert {"SigIgn:\t0000000000000000", "SigBlk:\t0000000000000000", "0 1 2 3"} <= set(lines)
-    assert not [line for line in lines if line.startswith("Z")]
 
 
 def test_streams_are_byte_exact(warm):

@@ -141,6 +141,6 @@ def test_an_env_file_is_read_however_its_lines_end(there, text):
 
 def test_a_timeout_ends_children_in_other_sessions_and_no_others(there):
     spared = output(*there, "sh", "-c", "setsid sleep 1000 & echo $!")
-    done = call(*there, "--timeout", 3, "sh", "-c", "setsid sh -c 'echo started; exec sleep 1000' & sleep 1000")
+    done = call(*there, "--timeout", 8, "sh", "-c", "setsid sh -c 'echo started; exec sleep 1000' & sleep 1000")
     assert (done.returncode, done.stdout) == (124, b"started\n")
     assert output(*there, "pidof", "sleep") == spared

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from containers import CGROUPS, Container, Runtime, bind, cgroups_of, config, fields, mount, process, runtime_in
 from harness import HOST_KERNEL, TIMEOUT, mounted, sh, wait_until
+from harness.process import threads
 from harness.run import read_until
 from pods import IDLE, Network, member, pod_network, start_pod
 
@@ -334,8 +335,7 @@ def test_the_vmm_is_confined(pod: Container, network: Network) -> None:
         pod.runtime("delete", "--force", name)
     (tree,) = (process_folder / "root").iterdir()
     assert tree.samefile(pod.bundle / "rootfs")
-    threads = [fields((task / "status").read_text()) for task in (process_folder / "task").iterdir()]
-    ours = [thread for thread in threads if not thread["Name"].startswith(("iou-", "kvm-"))]
+    ours = [fields(Path(f"/proc/{tid}/status").read_text()) for tid in threads(pod.pid)]
     assert {(thread["Seccomp"], thread["CapBnd"]) for thread in ours} == {("2", "0" * 16)}
     assert {thread["CapPrm"] for thread in ours} == {"0" * 16, "000000008000001b"}
     assert all("share" in thread["Name"] for thread in ours if int(thread["CapPrm"], 16))

@@ -19,7 +19,8 @@ from harness.process import status, threads
 from harness.run import output
 from jails import Jailed, assert_unprivileged, jail_base
 
-MIB = 1 << 20
+from devices import MIB, own_kib
+
 SMALL = {"memory_mib": 128, "disk_size_mib": 64}
 ZEROS = "dd if=/dev/zero bs=1M 2>/dev/null"
 linux = pytest.mark.linux
@@ -47,12 +48,6 @@ def files(vm, method: str, query: str, body=None) -> tuple[int, bytes]:
         connection.request(method, "/sandbox/files?" + query, body)
         reply = connection.getresponse()
         return reply.status, reply.read()
-
-
-def own_kib(vm) -> int:
-    """The VMM's memory without the guest's, which is told by being kept out of core dumps."""
-    mappings = re.findall(r"(?ms)^Anonymous: +(\d+).*?^VmFlags:(.*?)$", Path(f"/proc/{vm.pid}/smaps").read_text())
-    return sum(int(used) for used, flags in mappings if "dd" not in flags.split())
 
 
 def wait_for(vm, condition: str) -> None:

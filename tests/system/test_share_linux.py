@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from harness import VMM, Linux, drive, linux_config, mounted, sh, wait_until
 from harness.host import NOBODY, nobody_with_kvm
+from harness.process import status, threads
 
 from devices import MIB, share
 
@@ -139,8 +140,7 @@ def test_a_share_that_hangs_stalls_nothing_else(boot_linux, tmp_path: Path) -> N
         sh("fsfreeze", "--freeze", slow)
         try:
             guest.run("dd if=/dev/zero bs=1M count=1 of=/mnt/large conv=notrunc 2>/dev/null &")
-            tasks = Path(f"/proc/{guest.pid}/task")
-            wait_until(lambda: any("\tD (" in (task / "status").read_text() for task in tasks.iterdir()), "the write")
+            wait_until(lambda: any(status(tid)["State"][0] == "D" for tid in threads(guest.pid)), "the write")
             assert guest.run("head -c 4 /dev/vda >/tmp/copy; cat /tmp/copy; ls /mnt/lost+found") == "disk"
         finally:
             subprocess.run(["fsfreeze", "--unfreeze", slow], check=True)

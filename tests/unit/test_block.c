@@ -15,6 +15,7 @@
 
 #include <cmocka.h>
 
+#include "base/clock.h"
 #include "devices/block.h"
 #include "support/driver.h"
 
@@ -494,6 +495,9 @@ static uint16_t next_kick_after(unsigned count)
 
 	for (unsigned i = 0; i < count; i++)
 		post(make_request(VIRTIO_BLK_T_OUT, i, 512), 1024);
+	/* However slow this test is, its batch comes before the last one's wait is over. */
+	if (driver->loop.timers)
+		loop_arm(&driver->loop, driver->loop.timers, clock_now() + 60 * NS_PER_S);
 	loop_run_once(&driver->loop, 0);
 	assert_int_equal(queue->ring.used->idx, queue->next_available);
 	while (count--)
