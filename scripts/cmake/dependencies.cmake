@@ -3,15 +3,21 @@
 
 include(CheckCSourceCompiles)
 
+# Sets has_agent. Only the library on its own can do without one.
 function(vmm_check_c_library)
 	set(CMAKE_REQUIRED_QUIET ON)
 	set(CMAKE_REQUIRED_LINK_OPTIONS -static -fno-sanitize=all)
 	check_c_source_compiles("#include <sys/pidfd.h>\nint main(void) { return pidfd_open(1, 0); }" VMM_HAS_STATIC_LIBC)
-	if(NOT VMM_HAS_STATIC_LIBC)
-		unset(VMM_HAS_STATIC_LIBC CACHE)
-		message(FATAL_ERROR "The guest's agent needs glibc 2.36 or later, with its static libc.a. "
-			"On Fedora, install glibc-static.")
+	set(need "The guest's agent needs glibc 2.36 or later, with its static libc.a. On Fedora, install glibc-static.")
+	set(has_agent ${VMM_HAS_STATIC_LIBC} PARENT_SCOPE)
+	if(VMM_HAS_STATIC_LIBC)
+		return()
 	endif()
+	unset(VMM_HAS_STATIC_LIBC CACHE)
+	if(NOT VMM_LIBRARY_ONLY)
+		message(FATAL_ERROR "${need}")
+	endif()
+	message(NOTICE "libvmm will have no sandboxes. ${need}")
 endfunction()
 
 # Sets absent to the archives that the system lacks, of those that are named.

@@ -21,6 +21,7 @@
 	.hidden agent_initrd, agent_initrd_end
 	.balign 4
 agent_initrd:
+#ifdef AGENT
 	entry "dev", 040755
 	entry "dev/console", 020600, 0, 5, 1
 	entry "init", 0100755, (.Lend-.Lstart)
@@ -29,6 +30,7 @@ agent_initrd:
 .Lend:
 	.balign 4, 0
 	entry "TRAILER!!!", 0
+#endif
 agent_initrd_end:
 
 	.section .note.GNU-stack, "", @progbits

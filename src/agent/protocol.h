@@ -47,7 +47,7 @@
 
 #define FRAME_MAX_BYTES (128 * KIB) /* of a payload; also Linux's limit on one argument */
 
-/* In the library: the initrd whose /init is the agent. */
+/* In the library: the initrd whose /init is the agent. It is empty where the agent could not be built. */
 extern const char agent_initrd[], agent_initrd_end[];
 
 /* Bits in HELLO. Release 1 sends none. */

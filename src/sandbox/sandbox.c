@@ -218,6 +218,9 @@ int vmm_sandbox_create(const struct vmm_sandbox_options *options, struct vmm_san
 	int result = options ? sized_copy(&own, sizeof(own), options, "vmm_sandbox_options", error) : 0;
 	struct vmm_sandbox *made;
 
+	if ((uintptr_t)agent_initrd == (uintptr_t)agent_initrd_end)
+		return error_set(error, ENOTSUP,
+				 "sandboxes need a libvmm that was built with static glibc 2.36 or later");
 	if (!result)
 		result = sandbox_check_options(&own, error) ?: sandbox_open(&own, &made, error);
 	if (result)

@@ -7,10 +7,11 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BUILD, REPOSITORY, sh
+from harness import BUILD, REPOSITORY, TIMEOUT, sh
 from manual import example
 
 FILES = [
@@ -155,3 +156,22 @@ def test_the_library_alone_needs_no_http_json_or_seccomp_package(projects):
     assert "liburing.h" in headers and "liburing.a" in commands
     assert not re.findall(r"\b(?:microhttpd|jansson|include/seccomp|sys/capability)\.h", headers)
     assert not re.findall(r"(?:lib|-l)(?:microhttpd|jansson|seccomp|cap)\.?(?:a|so)?\b(?!'s)", commands)
+
+
+def test_the_library_alone_builds_without_a_static_c_library(projects, tmp_path):
+    flags = ["-DVMM_LIBRARY_ONLY=ON", "-DVMM_HAS_STATIC_LIBC=OFF", "-DCMAKE_BUILD_TYPE=None"]
+    sh("cmake", "-G", "Ninja", "-S", REPOSITORY, "-B", tmp_path, *flags)
+    sh("cmake", "--build", tmp_path, timeout=10 * TIMEOUT)
+    program = tmp_path / "sort"
+    sh(
+        "cc",
+        "-I",
+        REPOSITORY / "include",
+        "-o",
+        program,
+        projects["pkg-config"] / "sort.c",
+        tmp_path / "libvmm.a",
+        "-luring",
+    )
+    done = subprocess.run([program, "vmlinux", "rootfs.img"], capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode and "static glibc" in done.stderr
