@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/document.h"
@@ -78,28 +79,30 @@ static bool is_root_directory(const char *path)
 	       faccessat(folder, "manifest.json", F_OK, 0) < 0;
 }
 
-/* Only a dynamically linked program sees the owners and devices that fakeroot pretends. */
-static int build_through_tar(struct image_build *build, const char *output)
+/* Takes tar, whose output is our standard input. */
+static int await_tar(void *tar, struct vmm_error *error)
 {
-	struct vmm_error error;
 	char rest[4 * KIB];
+
+	while (read(STDIN_FILENO, rest, sizeof(rest)) > 0)
+		;
+	return pclose(tar) ? error_set(error, EIO, "tar could not read all of the directory, so no image was made") : 0;
+}
+
+/* Only a dynamically linked program sees the owners and devices that fakeroot pretends. After an early failure, tar
+ * ends with its pipe, when we exit. */
+static int build_through_tar(struct image_build *build, const char *output, struct vmm_error *error)
+{
 	FILE *tar;
-	int result;
 
 	setenv("VMM_SOURCE", build->source, 1);
 	tar = popen("exec tar --create --sort=name --xattrs --xattrs-include='*' --directory \"$VMM_SOURCE\" .", "re");
-	build->source = "-";
 	if (!tar || dup2(fileno(tar), STDIN_FILENO) < 0)
-		result = error_errno(&error, "cannot run tar");
-	else
-		result = image_build(build, output, &error);
-	while (!result && read(STDIN_FILENO, rest, sizeof(rest)) > 0)
-		;
-	close(STDIN_FILENO);
-	if (tar && pclose(tar) && !result)
-		result = error_set(&error, EIO, "tar could not read all of the directory, so \"%s\" is incomplete",
-				   output);
-	return result < 0 ? report(&error) : STATUS_OK;
+		return error_errno(error, "cannot run tar");
+	build->source = "-";
+	build->confirm = await_tar;
+	build->context = tar;
+	return image_build(build, output, error);
 }
 
 static int build(const struct image_options *options, char **operands)
@@ -113,7 +116,7 @@ static int build(const struct image_options *options, char **operands)
 	struct vmm_error error;
 
 	if (getenv("FAKEROOTKEY") && is_root_directory(build.source))
-		return build_through_tar(&build, operands[1]);
+		return build_through_tar(&build, operands[1], &error) < 0 ? report(&error) : STATUS_OK;
 	return image_build(&build, operands[1], &error) < 0 ? report(&error) : STATUS_OK;
 }
 
@@ -248,7 +251,8 @@ static int run_action(const struct action *action, char **argv)
 
 int image_build_main(char **argv)
 {
-	/* Under this name every failure has the status 1. */
+	/* Under this name anybody may read a new image, and every failure has the status 1. */
+	umask(022);
 	return run_action(&actions[0], argv) ? STATUS_FAILURE : STATUS_OK;
 }
 

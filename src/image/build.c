@@ -223,6 +223,12 @@ int image_build(const struct image_build *build, const char *output, struct vmm_
 	conversion.output = draft.fd;
 	result = convert_with_retry(&conversion, build->show_progress, error);
 	if (result < 0)
-		return error_prefix(error, result, "\"%.100s\"", build->name ?: build->source);
-	return file_draft_sync(&draft, error) ?: file_draft_commit(&draft, error);
+		error_prefix(error, result, "\"%.100s\"", build->name ?: build->source);
+	else if (build->confirm)
+		result = build->confirm(build->context, error);
+	if (!result)
+		result = file_draft_sync(&draft, error) ?: file_draft_commit(&draft, error);
+	if (result < 0 && draft.in_place)
+		(void)!file_resize(draft.fd, 0); /* as it was */
+	return result;
 }

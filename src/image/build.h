@@ -10,6 +10,9 @@ struct image_build {
 	const char *name;   /* NULL, or what messages call the source */
 	struct image_limits limits;
 	bool show_progress; /* on standard error */
+	/* Optional. Gets the last word before the image takes its name. */
+	int (*confirm)(void *context, struct vmm_error *error);
+	void *context;
 };
 
 /* The file at output is replaced whole, or left as it was. Call it before there are other threads. */

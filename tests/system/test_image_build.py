@@ -176,7 +176,8 @@ def test_a_directory_gives_the_same_bytes_in_any_order(work):
 def test_the_other_name_takes_release_1s_arguments(work):
     (work / "vmm-image").symlink_to("vmm")
     (work / "host:root.tar").write_bytes(LAYER)
-    sh("./vmm-image", "host:root.tar", "root.img", **work.options())
+    sh("./vmm-image", "host:root.tar", "root.img", umask=0o077, **work.options())
+    assert (work / "root.img").stat().st_mode & 0o777 == 0o644
     assert contents(work.mount(work / "root.img")) == FILES
     assert "SOURCE IMAGE" in sh("./vmm-image", "--help", **work.options())
     assert subprocess.run(["./vmm-image", "alone"], capture_output=True, **work.options()).returncode == 1
@@ -234,6 +235,18 @@ def test_a_directory_has_the_owners_and_devices_of_fakeroot(work):
         fakeroot sh -ec 'chown 999 root/file; mknod root/null c 1 3; ./vmm image build root root.img'""")
     tree = work.mount(work / "root.img")
     assert (tree / "file").stat().st_uid == 999 and (tree / "null").is_char_device()
+
+
+def test_a_file_that_fakeroot_cannot_read_leaves_the_old_image(work):
+    work.shell("mkdir root; echo secret >root/file; chmod 0 root/file; echo old >root.img")
+    said = work.shell("! fakeroot ./vmm image build root root.img 2>&1")
+    assert "could not read all" in said and (work / "root.img").read_text() == "old\n"
+
+
+def test_a_failed_build_leaves_a_file_with_two_names_empty(work):
+    work.shell("touch root.img; ln root.img other.img")
+    work.failure("build", work.source(tar({"file": os.urandom(3 << 20)})[: 5 << 19]), "root.img")
+    assert (work / "other.img").stat().st_size == 0
 
 
 @pytest.mark.parametrize("files", [oci([LAYER]), oci([LAYER], pack=bytes), docker_save([LAYER])])
