@@ -4,6 +4,7 @@
  * it has lost its name or its permissions, keeps its descriptor.
  */
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "devices/fs/server.h"
 
@@ -23,7 +24,8 @@ static void drop_descriptor(struct fs_server *server, struct fs_file *file)
 {
 	if (file->fd < 0)
 		return;
-	fd_close(&file->fd);
+	if (close(fd_take(&file->fd)) < 0)
+		file->lost_write = errno;
 	TAILQ_REMOVE(&server->open_files, file, recent);
 	server->descriptor_count--;
 }
@@ -126,6 +128,24 @@ int fs_file_close(struct fs_server *server, struct fs_node *node, uint64_t handl
 	}
 	pthread_mutex_unlock(&server->lock);
 	return result;
+}
+
+int fs_file_flush(struct fs_server *server, struct fs_node *node, uint64_t handle)
+{
+	struct fs_file *file;
+	int copy = -1, result = 0;
+
+	pthread_mutex_lock(&server->lock);
+	file = handle == FS_READ ? NULL : find_file(node, handle);
+	if (file && file->lost_write) {
+		result = -file->lost_write;
+		file->lost_write = 0;
+	} else if (file && file->fd >= 0) {
+		copy = fd_duplicate(file->fd, NULL);
+		result = copy < 0 ? copy : 0;
+	}
+	pthread_mutex_unlock(&server->lock);
+	return copy >= 0 && close(copy) < 0 ? -error_number() : result;
 }
 
 void fs_files_close_all(struct fs_server *server, struct fs_node *node)

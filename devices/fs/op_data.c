@@ -61,6 +61,14 @@ int fs_op_open(struct fs_request *request)
 	return fs_reply(request, &reply, sizeof(reply));
 }
 
+/* Linux sends this at each close, until it gets ENOSYS. */
+int fs_op_flush(struct fs_request *request)
+{
+	if (!request->server->is_remote)
+		return -ENOSYS;
+	return fs_file_flush(request->server, request->node, request->argument.handle);
+}
+
 int fs_op_release(struct fs_request *request)
 {
 	return fs_file_close(request->server, request->node, request->argument.handle);

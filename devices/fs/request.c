@@ -4,7 +4,7 @@
  * share.
  *
  * What has no row gets ENOSYS, and Linux then does without it for good. That is how it comes to skip opening
- * directories and flushing at close, and to keep file locks to itself.
+ * directories, and to keep file locks to itself.
  */
 #include "devices/fs/request.h"
 
@@ -66,6 +66,7 @@ static const struct operation operations[] = {
 	[FUSE_FSYNCDIR] =	{ fs_op_fsyncdir,	LONG,				BYTES(fsync_in),	0 },
 
 	[FUSE_OPEN] =		{ fs_op_open,		NODE,				BYTES(open_in),		BYTES(open_out) },
+	[FUSE_FLUSH] =		{ fs_op_flush,		NODE | LONG,			BYTES(flush_in),	0 },
 	[FUSE_RELEASE] =	{ fs_op_release,	NODE,				BYTES(release_in),	0 },
 	[FUSE_READ] =		{ fs_op_read,		NODE | HANDLE,			BYTES(read_in),		0 },
 	[FUSE_WRITE] =		{ fs_op_write,		NODE | HANDLE | WRITES,		BYTES(write_in),	BYTES(write_out) },

@@ -9,6 +9,7 @@ union fs_argument {
 	struct fuse_copy_file_range_in copy;
 	struct fuse_create_in create;
 	struct fuse_fallocate_in fallocate;
+	struct fuse_flush_in flush;
 	struct fuse_forget_in forget;
 	struct fuse_fsync_in fsync;
 	struct fuse_getxattr_in getxattr;
@@ -119,6 +120,7 @@ int fs_op_open(struct fs_request *request);
 int fs_op_release(struct fs_request *request);
 int fs_op_read(struct fs_request *request);
 int fs_op_write(struct fs_request *request);
+int fs_op_flush(struct fs_request *request);
 int fs_op_fsync(struct fs_request *request);
 int fs_op_fallocate(struct fs_request *request);
 int fs_op_lseek(struct fs_request *request);

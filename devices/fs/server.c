@@ -6,6 +6,7 @@
 #include <sys/statfs.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/place.h"
 
 static int open_single_file(const struct vmm_share *config, const struct place *place, struct vmm_error *error)
@@ -90,6 +91,7 @@ int fs_server_create(const struct vmm_share *config, int fd, uint32_t max_descri
 		return error_no_memory(error);
 	server->fd = fd;
 	server->read_only = config->read_only;
+	server->is_remote = fd >= 0 && !config->read_only && file_is_remote(fd);
 	server->host_uid = geteuid();
 	server->privileged = server->host_uid == 0;
 	server->default_owner = (struct fs_owner){ .uid = config->uid, .gid = config->gid };

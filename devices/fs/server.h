@@ -76,6 +76,7 @@ struct fs_file {
 	struct fs_node *node;
 	enum fs_access access;
 	int fd;         /* -1 while it has been closed to make room */
+	int lost_write; /* the errno of that close, until a flush has reported it */
 	uint32_t users; /* requests */
 	uint64_t opens;
 	TAILQ_ENTRY(fs_file) recent;
@@ -94,6 +95,7 @@ struct fs_server {
 	int fd; /* the shared directory or file; -1 if the share is detached, and fails every request */
 	bool single_file;
 	bool read_only;
+	bool is_remote;  /* its filesystem may report a failed write only when the file is closed */
 	bool privileged; /* the VMM is root, and gives files their real owners */
 	uint32_t host_uid;
 	uint32_t cache_ms;
@@ -206,6 +208,9 @@ int fs_access_flags(enum fs_access access);
 /* Counts an open, and takes fd over in any case. */
 int fs_file_open(struct fs_server *server, struct fs_node *node, enum fs_access access, int fd);
 int fs_file_close(struct fs_server *server, struct fs_node *node, uint64_t handle);
+
+/* Returns what closing the host's file would, and leaves it open. */
+int fs_file_flush(struct fs_server *server, struct fs_node *node, uint64_t handle);
 
 /* Gives the file of a handle, with a descriptor that stays until fs_file_put. Needs `names`. */
 int fs_file_get(struct fs_server *server, struct fs_node *node, uint64_t handle, struct fs_file **found);

@@ -10,8 +10,11 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "base/place.h"
 
 #define COPY_BYTES (256 * KIB)
 #define FALLBACK_FOLDER "/var/tmp"
@@ -84,6 +87,18 @@ int file_open_folder(const char *path, int flags)
 	return open(dirname(copy), flags | O_CLOEXEC, 0600);
 }
 
+/* For NFS, and for overlayfs before Linux 6.10, as in a container: they cannot make a file without a name. */
+static int create_and_unlink(const char *folder)
+{
+	char name[PLACE_PASSING_BYTES], path[PATH_MAX + PLACE_PASSING_BYTES];
+	AUTO_CLOSE int fd = -1;
+
+	place_passing_name(name);
+	snprintf(path, sizeof(path), "%s/%s", folder, name);
+	fd = open(path, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+	return fd < 0 || unlink(path) < 0 ? -1 : fd_take(&fd);
+}
+
 int file_private_open(int original, const char *folder, const char *near, struct vmm_error *error)
 {
 	const int flags = O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC;
@@ -96,6 +111,8 @@ int file_private_open(int original, const char *folder, const char *near, struct
 	if (fd < 0) {
 		folder = folder ? folder : FALLBACK_FOLDER;
 		fd = open(folder, flags, 0600);
+		if (fd < 0 && errno == EOPNOTSUPP)
+			fd = create_and_unlink(folder);
 	}
 	return fd < 0 ? error_errno(error, "cannot make a private copy in \"%s\"", folder) : fd;
 }
@@ -125,6 +142,22 @@ bool file_is_at(int fd, const char *path)
 	struct stat opened, named;
 
 	return !fstat(fd, &opened) && !stat(path, &named) && file_same_inode(&opened, &named);
+}
+
+bool file_is_remote(int fd)
+{
+	/* NFS, CIFS, SMB 2, Ceph, FUSE, AFS and 9p. linux/magic.h has them all only from Linux 5.17 on. */
+	static const uint32_t kinds[] = {
+		0x6969, 0xff534d42, 0xfe534d42, 0x00c36400, 0x65735546, 0x6b414653, 0x01021997
+	};
+	struct statfs filesystem;
+
+	if (fstatfs(fd, &filesystem) < 0)
+		return true;
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+		if ((uint32_t)filesystem.f_type == kinds[i])
+			return true;
+	return false;
 }
 
 int file_check_unlocked(int fd, const char *path, struct vmm_error *error)

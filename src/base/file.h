@@ -45,6 +45,9 @@ static inline bool file_same_inode(const struct stat *a, const struct stat *b)
 bool file_same(int a, int b);
 bool file_is_at(int fd, const char *path);
 
+/* Whether its filesystem is a network's or a program's, or cannot be examined. */
+bool file_is_remote(int fd);
+
 /* Refuses a file that a VM of any process has locked as its image. path is for the message. */
 int file_check_unlocked(int fd, const char *path, struct vmm_error *error);
 

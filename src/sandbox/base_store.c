@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -39,21 +38,6 @@ const char *file_stamp(const struct stat *status, char text[FILE_STAMP_BYTES])
 }
 
 /* ---- Opening ---- */
-
-/* Elsewhere, another host could remove the memory of a clone that runs here. */
-static bool is_local(int fd)
-{
-	static const uint32_t remote[] = { NFS_SUPER_MAGIC,  CIFS_SUPER_MAGIC, SMB2_SUPER_MAGIC, CEPH_SUPER_MAGIC,
-					   FUSE_SUPER_MAGIC, AFS_FS_MAGIC,     V9FS_MAGIC };
-	struct statfs filesystem;
-
-	if (fstatfs(fd, &filesystem) < 0)
-		return false;
-	for (size_t i = 0; i < ARRAY_SIZE(remote); i++)
-		if ((uint32_t)filesystem.f_type == remote[i])
-			return false;
-	return true;
-}
 
 static bool is_ours(int fd, mode_t forbidden)
 {
@@ -106,7 +90,8 @@ static int open_store(const char *path, struct vmm_error *error)
 		return error_errno(error, "cannot open or make \"%s\"", path);
 	if (!is_ours(fd, S_IWGRP | S_IWOTH))
 		return error_set(error, EPERM, "\"%s\" is another user's, or others can write to it", path);
-	if (!is_local(fd))
+	/* There, another host could remove the memory of a clone that runs here. */
+	if (file_is_remote(fd))
 		return error_set(error, EREMOTE, "\"%s\" is not on a local filesystem", path);
 	return fd_take(&fd);
 }

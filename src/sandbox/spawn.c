@@ -122,9 +122,12 @@ static int take_news(struct spawn *spawn, const struct frame *frame)
 static int check_streams(struct spawn *spawn)
 {
 	struct vmm_error *error = &spawn->job.error;
+	int input = spawn->streams[STDIN_FILENO].error;
+	/* These say that it was never meant for reading, as under nohup. */
+	bool is_no_input = input == EBADF || input == EISDIR || input == EINVAL;
 
-	if (spawn->streams[STDIN_FILENO].error == EIO && !spawn->is_device[STDIN_FILENO])
-		return error_set(error, EIO, "cannot read the command's input: %s", error_text(EIO));
+	if (input && !is_no_input && !spawn->is_device[STDIN_FILENO])
+		return error_set(error, input, "cannot read the command's input: %s", error_text(input));
 	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
 		int code = spawn->streams[i].error;
 

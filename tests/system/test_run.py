@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import signal
+import socket
 import stat
 import struct
 import termios
@@ -14,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness import GUEST, TIMEOUT, wait_until
+from harness import GUEST, TIMEOUT, mounted, wait_until
 from harness.process import open_files, status, threads
 from harness.run import call, output, private_names, read_until, refusal, started
 
@@ -46,6 +47,26 @@ def test_a_cold_run_with_no_options(tmp_path):
     assert (done.returncode, done.stderr) == (7, b"err\n")
     assert done.stdout == b"out\nin\n/work\nlo\nHOME LOGNAME PATH PWD SHLVL USER\n"
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.also_on("amd-6.1")
+def test_the_scratch_disk_can_lie_on_a_containers_overlay(tmp_path):
+    layers = [tmp_path / name for name in ("lowerdir", "upperdir", "workdir")]
+    for layer in layers:
+        layer.mkdir()
+    options = ",".join(f"{layer.name}={layer}" for layer in layers)
+    with mounted(tmp_path / "overlay", "-t", "overlay", "-o", options, "overlay") as overlay:
+        script = "echo kept >file; sync; echo 3 >/proc/sys/vm/drop_caches; cat file"
+        assert output("run", "--memory", "64M", "sh", "-c", script, env={"TMPDIR": overlay}) == "kept\n"
+        assert list(overlay.iterdir()) == []
+
+
+def test_input_that_breaks_off_is_a_failure(warm):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.send(b"unread, so that closing resets the connection")
+        ours.close()
+        assert "cannot read the command's input" in refusal(*warm, "cat", stdin=theirs, input=None)
 
 
 def test_the_machines_size_and_a_root_on_a_block_device():

@@ -14,13 +14,13 @@ from .host import wait_until
 
 # From linux/fuse.h.
 LOOKUP, FORGET, GETATTR, SETATTR, OPEN, READ, WRITE, RELEASE, FSYNC = 1, 2, 3, 4, 14, 15, 16, 18, 20
-INIT, INTERRUPT, BATCH_FORGET = 26, 36, 42
+STATFS, FLUSH, INIT, INTERRUPT, BATCH_FORGET = 17, 25, 26, 36, 42
 ASYNC_READ, BIG_WRITES = 1, 32
 IN_HEADER, WRITE_HEADER = 40, 40
 ROOT, FILE = 1, 2
 MAX_WRITE = 128 << 10
 MNT_FORCE, MNT_DETACH = 1, 2
-NAMES = {READ: "read", WRITE: "write", FSYNC: "sync"}
+NAMES = {READ: "read", WRITE: "write", FSYNC: "sync", FLUSH: "close"}
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,7 +28,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 class Store:
     """`path` is the file. `cached` is what it holds, and `durable` what it held when the last good sync began.
 
-    Calls are named "read", "write" and "sync", and `calls` counts them as they arrive.
+    Calls are named "read", "write", "sync" and "close", and `calls` counts them as they arrive.
     """
 
     def __init__(self, folder: Path, contents: bytes) -> None:
@@ -36,6 +36,7 @@ class Store:
         self.cached, self.durable = bytearray(contents), contents
         self.calls = collections.Counter()
         self._stalled, self._held, self._failures = set(), [], {}
+        self._lasting_failures = {}
         self._lock = threading.Lock()
         self._device = os.open("/dev/fuse", os.O_RDWR)
         folder.mkdir()
@@ -64,6 +65,9 @@ class Store:
         """As Linux does with a write that it has lost: one sync hears of it, and the next succeeds."""
         self._failures[name] = code
 
+    def fail_always(self, name: str, code: int) -> None:
+        self._lasting_failures[name] = code
+
     def _serve(self) -> None:
         while True:
             try:
@@ -82,7 +86,8 @@ class Store:
                     self._answer(opcode, unique, node, body)
 
     def _answer(self, opcode: int, unique: int, node: int, body: bytes) -> None:
-        reply = self._failures.pop(NAMES.get(opcode), None) or self._work(opcode, node, body)
+        name = NAMES.get(opcode)
+        reply = self._failures.pop(name, None) or self._lasting_failures.get(name) or self._work(opcode, node, body)
         code, data = (reply, b"") if isinstance(reply, int) else (0, reply)
         try:
             os.write(self._device, struct.pack("<IiQ", 16 + len(data), -code, unique) + data)
@@ -110,7 +115,7 @@ class Store:
             return struct.pack("<I4x", size)
         if opcode == FSYNC:
             self.durable = body
-        return {OPEN: bytes(16), RELEASE: b"", FSYNC: b""}.get(opcode, errno.ENOSYS)
+        return {OPEN: bytes(16), STATFS: bytes(80), RELEASE: b"", FSYNC: b"", FLUSH: b""}.get(opcode, errno.ENOSYS)
 
     def __enter__(self) -> Self:
         return self
