@@ -18,6 +18,7 @@
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <sched.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -394,6 +395,7 @@ static const struct rule sandbox_files[] = {
 	ALLOW(renameat, "the same"),
 	ALLOW(unlinkat, "the same"),
 	ALLOW(statx, "a mirror stops at mount points"),
+	ALLOW(flock, "sparing volumes", IS(1, LOCK_SH | LOCK_NB)),
 	END,
 };
 

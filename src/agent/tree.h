@@ -29,7 +29,7 @@ struct tree_rules {
 	struct owner owner;
 	struct tree_filter filter;
 	bool mirror; /* delete what the tree lacks */
-	/* Optional. Gets the filter's context, and picks out entries below the top that must not be replaced. */
+	/* Optional. Gets the filter's context, and picks out entries that must not be replaced. */
 	bool (*guards)(void *context, int parent, const char *name);
 	/* Optional. Gets the channel's context before a file replaces another, and can end the copy by a negative
 	 * errno. */

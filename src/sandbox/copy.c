@@ -8,7 +8,7 @@
 #include "agent/tree.h"
 #include "base/file.h"
 #include "base/sized.h"
-#include "sandbox/ext4.h"
+#include "base/volume_label.h"
 #include "sandbox/job.h"
 #include "sandbox/stream_copy.h"
 
@@ -43,22 +43,18 @@ static bool is_our_image(int parent, const char *name, const struct stat *status
 	       !memcmp(super.label, IMAGE_LABEL, sizeof(IMAGE_LABEL));
 }
 
-/* One of this sandbox's, or any that we have made: another process may have it in use. */
+/* One of this sandbox's, or any other: another process may have it in use. */
 static bool is_volume(void *context, int parent, const char *name)
 {
 	const struct mounts *mounts = &((struct copy_job *)context)->job.sandbox->mounts;
-	struct ext4_summary summary;
-	AUTO_CLOSE int fd = -1;
 	struct stat status;
 
-	if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
+	if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0)
 		return false;
 	for (size_t i = 0; i < mounts->count; i++)
 		if (volume_is(&mounts->items[i].volume, &status))
 			return true;
-	if ((uint64_t)status.st_size >= EXT4_MIN_BYTES)
-		fd = openat(parent, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-	return fd >= 0 && ext4_examine(fd, &summary) && summary.is_ours;
+	return volume_is_at(parent, name);
 }
 
 /* Templates, images and volumes often lie in the directory that is copied in, and are larger than the

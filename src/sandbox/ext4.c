@@ -18,8 +18,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
-
-#define VOLUME_LABEL "vmm"
+#include "base/volume_label.h"
 
 enum {
 	BLOCK_BYTES = 4096,
@@ -322,6 +321,5 @@ bool ext4_examine(int fd, struct ext4_summary *summary)
 	summary->bytes = blocks * (KIB << super.log_block_size);
 	summary->has_journal = super.compatible & COMPAT_JOURNAL;
 	summary->needs_recovery = super.incompatible & INCOMPAT_RECOVER;
-	summary->is_ours = !memcmp(super.label, VOLUME_LABEL, sizeof(VOLUME_LABEL));
 	return true;
 }

@@ -16,7 +16,6 @@ struct ext4_summary {
 	uint64_t bytes;
 	bool has_journal;
 	bool needs_recovery;
-	bool is_ours; /* it has the label of our volumes */
 };
 
 /* Returns whether the file starts as ext4 does. */

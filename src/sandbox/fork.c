@@ -3,8 +3,10 @@
  * are a struct heritage, then the allow list and then the image's settings. Each list ends with an empty string.
  *
  * The VM's fork brings the volumes and the read-only shares, and the guest keeps them mounted. So a child's own struct
- * mounts holds only what its options name.
+ * mounts lists only what its options name. A child reads the read-only volumes in place, so their locks follow the VM's
+ * fork among the parcel's descriptors.
  */
+#include <assert.h>
 #include <string.h>
 #include <vmm_fork.h>
 
@@ -44,6 +46,17 @@ static size_t strings_size(const char *strings)
 	return size + 1;
 }
 
+static void add_locks(const struct mounts *mounts, struct parcel *parcel)
+{
+	static_assert(1 + 2 * VMM_SANDBOX_MAX_MOUNTS <= PARCEL_MAX_FDS, "the locks fit");
+
+	for (size_t i = 0; i < mounts->inherited_count; i++)
+		parcel->fds[parcel->fd_count++] = mounts->inherited_locks[i];
+	for (size_t i = 0; i < mounts->count; i++)
+		if (mounts->table[i].kind == MOUNT_VOLUME && mounts->table[i].read_only)
+			parcel->fds[parcel->fd_count++] = mounts->items[i].volume.lock;
+}
+
 static int wrap(const struct vmm_sandbox *sandbox, int vm_fork, struct vmm_error *error)
 {
 	const char *settings = sandbox->image_settings ? sandbox->image_settings : "";
@@ -64,6 +77,7 @@ static int wrap(const struct vmm_sandbox *sandbox, int vm_fork, struct vmm_error
 	AUTO_FREE char *bytes = NULL;
 	char *end;
 
+	add_locks(&sandbox->mounts, &parcel);
 	memcpy(heritage.mounts, sandbox->mounts.table, heritage.mount_count * sizeof(*heritage.mounts));
 	for (; sandbox->allow && sandbox->allow[heritage.allow_count]; heritage.allow_count++)
 		parcel.length += strlen(sandbox->allow[heritage.allow_count]) + 1;
@@ -151,8 +165,8 @@ static int unwrap(struct inherited *inherited, int fork, struct vmm_error *error
 		inherited->image_settings = take_strings(bytes + sizeof(*heritage), bytes + parcel->length,
 							 inherited->allow, ALLOW_MAX_RULES);
 	if (!inherited->image_settings || !take_strings(inherited->image_settings, bytes + parcel->length, NULL, 0) ||
-	    parcel->fd_count != 1 || heritage->mount_count > VMM_SANDBOX_MAX_MOUNTS ||
-	    heritage->net > VMM_SANDBOX_NET_TAP)
+	    !parcel->fd_count || parcel->fd_count > 1 + VMM_SANDBOX_MAX_MOUNTS ||
+	    heritage->mount_count > VMM_SANDBOX_MAX_MOUNTS || heritage->net > VMM_SANDBOX_NET_TAP)
 		return error_set(error, EBADMSG, "the fork is damaged");
 	for (uint32_t i = 0; i < heritage->mount_count; i++)
 		heritage->mounts[i].path[sizeof(heritage->mounts[i].path) - 1] = '\0';
@@ -284,6 +298,9 @@ int vmm_sandbox_create_from(const struct vmm_from *from, const struct vmm_sandbo
 		result = inherit_options(&inherited, &own, error) ?: sandbox_open(&own, &made, error);
 	if (!result) {
 		made->will_follow = checked.will_follow;
+		for (uint32_t i = 1; i < inherited.parcel.fd_count; i++)
+			made->mounts.inherited_locks[made->mounts.inherited_count++] =
+				fd_take(&inherited.parcel.fds[i]);
 		result = start_child(made, &inherited, &own, error);
 	}
 	parcel_close(&inherited.parcel);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/fd.h"
 #include "base/place.h"
 #include "base/sized.h"
 #include "sandbox/ext4.h"
@@ -209,6 +210,8 @@ int mounts_open(struct mounts *mounts, struct vmm_error *error)
 
 void mounts_close(struct mounts *mounts)
 {
+	while (mounts->inherited_count)
+		fd_close(&mounts->inherited_locks[--mounts->inherited_count]);
 	while (mounts->count) {
 		struct mount *mount = &mounts->items[--mounts->count];
 

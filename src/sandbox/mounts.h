@@ -27,6 +27,8 @@ struct mounts {
 	const struct vmm_drive *drives[VMM_SANDBOX_MAX_MOUNTS + 1];
 	struct mount items[VMM_SANDBOX_MAX_MOUNTS];
 	struct agent_mount table[VMM_SANDBOX_MAX_MOUNTS];
+	size_t inherited_count;
+	int inherited_locks[VMM_SANDBOX_MAX_MOUNTS]; /* on the read-only volumes that came with a fork */
 };
 
 /* Checks and lists them, and opens nothing. Whatever it returns, mounts_close is to follow. */

@@ -105,6 +105,19 @@ def test_forks_under_load_with_a_volume_and_shares(template, tmp_path):
 
 
 @linux
+def test_forks_keep_writers_off_a_volume_that_they_read(template, tmp_path):
+    writer = ["run", *template, "--disk", f"{tmp_path}/volume.img:/data:size=16M", "true"]
+    output(*writer)
+    output("run", *template, "--detach", "--name", "a", "--disk", f"{tmp_path}/volume.img:/data:ro")
+    output("fork", "a", "b")
+    output("fork", "b", "c")
+    output("stop", "a", "b")
+    assert "is in use" in refusal(*writer)
+    output("stop", "c")
+    output(*writer)
+
+
+@linux
 def test_the_api_forks_sandboxes_and_named_vms(template, spawn):
     def run(vm, script: str) -> str:
         return vm.api.must("POST", "/sandbox/exec", {"argv": ["sh", "-c", script]})["stdout"]

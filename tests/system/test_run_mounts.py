@@ -1,5 +1,6 @@
 """Shares, volumes and a root directory in sandboxes."""
 
+import errno
 import fcntl
 import os
 import re
@@ -10,9 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, VMM, mounted, sh
+from harness import GUEST, TIMEOUT, VMM, mounted, sh, wait_until
 from harness.host import NOBODY, nobody_with_kvm
+from harness.process import open_files
 from harness.run import call, output, private_names, read_until, refusal, started
+from harness.store import Store
 from manual import example
 
 SMALL = ("--memory", "64M")
@@ -220,6 +223,51 @@ def test_no_copy_harms_a_volume_or_a_share(template, tmp_path):
         "run", "--template", template, "-v", f"{data}:/a", "-v", f"{project}:/a/link", "true"
     )
     assert (data / "link").is_symlink()
+
+
+@pytest.mark.linux
+def test_a_volume_is_no_destination_and_one_in_use_is_spared_whoever_made_it(template, tmp_path):
+    run = ["run", "--template", template]
+    new = ["--disk", "new.img:/data:size=16M", "--copy-out", "/data:new.img"]
+    assert "is a volume" in refusal(*run, *new, "true", cwd=tmp_path)
+    sh("/sbin/mke2fs", "-q", "-t", "ext4", tmp_path / "foreign.img", "8M")
+    with private_names():
+        output(*run, "-d", "--name", "db", "--disk", "foreign.img:/data", cwd=tmp_path)
+        output("exec", "--mirror", "--copy-out", ".", "db", "sh", "-c", "echo kept >/data/file", cwd=tmp_path)
+        for name in "new.img", "foreign.img":
+            assert "is a volume" in refusal("cp", "db:/data/file", name, cwd=tmp_path)
+        output("stop", "db")
+        assert read(tmp_path / "foreign.img", "file") == "kept\n"
+    assert_clean(tmp_path / "new.img")
+    # At rest it is a file like any other, such as a build's earlier result.
+    output(*run, "--copy-out", "/etc/hostname:foreign.img", "true", cwd=tmp_path)
+    assert (tmp_path / "foreign.img").stat().st_size < 100
+
+
+@pytest.mark.linux
+def test_wait_returns_when_the_volume_of_a_job_is_written(template, tmp_path):
+    job = ["sh", "-c", "until [ -e /go ]; do sleep .1; done; head -c 2000000 /dev/zero >file"]
+    with private_names(), mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1M", "tmpfs") as small:
+        for name, folder, status in ("roomy", tmp_path, 0), ("full", small, 125):
+            output("run", "--template", template, "-d", "--rm", "--name", name, "--disk", f"{folder}/v.img:/work", *job)
+            with started("wait", name) as waiter:
+                wait_until(lambda: any(name in path for path in open_files(waiter.pid).values()), "vmm wait")  # noqa: B023
+                call("exec", name, "touch", "/go")
+                assert waiter.wait(TIMEOUT) == status
+            if not status:
+                with open(folder / "v.img") as volume:
+                    fcntl.flock(volume, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                assert_clean(folder / "v.img")
+
+
+@pytest.mark.linux
+def test_a_write_that_the_host_loses_at_close_fails_in_the_guest(template, tmp_path):
+    with Store(tmp_path / "remote", b"") as store:
+        run = ["run", "--template", template, "-v", f"{store.path}:/file", "dd", "if=/etc/hostname", "of=/file"]
+        assert call(*run).returncode == 0
+        store.fail_always("close", errno.EDQUOT)
+        done = call(*run)
+    assert done.returncode == 1 and b"quota exceeded" in done.stderr
 
 
 @pytest.mark.linux

@@ -22,6 +22,7 @@
 #include "agent/tree.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/volume_label.h"
 
 struct entry {
 	enum frame_type type;
@@ -260,27 +261,32 @@ static void leave_folder(struct receiver *receiver, bool is_complete)
 		cannot_write(receiver);
 }
 
+static bool is_guarded(struct receiver *receiver, int parent, const char *name)
+{
+	const struct tree_rules *rules = receiver->rules;
+
+	if (!rules->guards || !rules->guards(rules->filter.context, parent, name))
+		return false;
+	if (!receiver->failure)
+		receiver->failure = error_set(receiver->error, EBUSY, VOLUME_NOT_REPLACED, receiver->path.text);
+	return true;
+}
+
 /* Returns the directory that the entry goes into, or -1 if it is to be skipped. */
 static int find_parent(struct receiver *receiver, struct entry *entry)
 {
-	const struct tree_rules *rules = receiver->rules;
-	struct folder *folder;
+	int parent = receiver->place->parent;
 
-	if (!receiver->depth) {
+	if (receiver->depth) {
+		struct folder *folder = &receiver->folders[receiver->depth - 1];
+
+		tree_path_set(&receiver->path, folder->path_length, entry->name);
+		tree_claim(&folder->listing, entry->name);
+		parent = tree_excludes(&receiver->rules->filter, &receiver->path) ? -1 : folder->fd;
+	} else {
 		memcpy(entry->name, receiver->place->name, sizeof(entry->name));
-		return receiver->place->parent;
 	}
-	folder = &receiver->folders[receiver->depth - 1];
-	tree_path_set(&receiver->path, folder->path_length, entry->name);
-	tree_claim(&folder->listing, entry->name);
-	if (folder->fd < 0 || tree_excludes(&rules->filter, &receiver->path))
-		return -1;
-	if (!rules->guards || !rules->guards(rules->filter.context, folder->fd, entry->name))
-		return folder->fd;
-	if (!receiver->failure)
-		receiver->failure = error_set(receiver->error, EBUSY, "\"%s\" is a volume, which no copy replaces",
-					      receiver->path.text);
-	return -1;
+	return parent < 0 || is_guarded(receiver, parent, entry->name) ? -1 : parent;
 }
 
 static int step(struct receiver *receiver)

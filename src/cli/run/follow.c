@@ -46,11 +46,11 @@ static int open_for_following(struct named_vm *vm, const char *name, struct vmm_
 	return result;
 }
 
-/* Returns whether the command, or a VM without one, is still running. */
+/* Returns whether the command is still running, or a VM that is ending still holds its files. */
 static bool look_again(struct named_vm *vm)
 {
 	vm->is_running = record_refresh(&vm->record);
-	return vm->is_running && vm->record.header.state < RECORD_EXITED;
+	return vm->is_running && vm->record.header.state != RECORD_EXITED;
 }
 
 /* Returns false if the VM's process was killed before it could tell. */

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -12,6 +13,7 @@
 #include "api/logger.h"
 #include "base/file.h"
 #include "base/landlock.h"
+#include "base/volume_label.h"
 
 static bool is_directory(const struct place *place)
 {
@@ -151,6 +153,7 @@ static int start_mover(struct paths *paths, struct vmm_error *error)
 		is_needed |= paths->destinations[i].stage >= 0;
 	if (!is_needed)
 		return 0;
+	signal(SIGCHLD, SIG_DFL); /* if our parent has left it ignored, the mover's status would be lost */
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0 || (paths->mover = fork()) < 0)
 		return error_errno(error, "cannot start a process");
 	close(ends[paths->mover ? 1 : 0]);
@@ -202,6 +205,17 @@ void paths_allow_page_map(const struct paths *paths)
 		landlock_allow(paths->ruleset, fd, LANDLOCK_READ_FILE);
 }
 
+int paths_refuse_volumes(const struct paths *paths, struct vmm_error *error)
+{
+	for (size_t i = 0; i < paths->destination_count; i++) {
+		const struct place *place = &paths->destinations[i].place;
+
+		if (volume_is_at(place->parent, place->name))
+			return error_set(error, EBUSY, VOLUME_NOT_REPLACED, place->path);
+	}
+	return 0;
+}
+
 int paths_confine(const struct paths *paths, struct vmm_error *error)
 {
 	return paths->ruleset < 0 ? 0 : landlock_enforce(paths->ruleset, error);
@@ -224,5 +238,5 @@ bool paths_close(struct paths *paths)
 	if (paths->mover <= 0)
 		return move_all(paths);
 	fd_close(&paths->mover_socket);
-	return waitpid(paths->mover, &status, 0) < 0 || status == 0;
+	return TEMP_FAILURE_RETRY(waitpid(paths->mover, &status, 0)) > 0 && status == 0;
 }

@@ -34,6 +34,9 @@ int paths_open(struct paths *paths, const struct run_options *options, const cha
 /* Lets the process remove a named VM's files from that directory. */
 int paths_allow_removal(const struct paths *paths, const char *folder, struct vmm_error *error);
 
+/* The library cannot see what a staged destination would replace. Call this once the run's own volumes exist. */
+int paths_refuse_volumes(const struct paths *paths, struct vmm_error *error);
+
 /* Confines the calling thread, and those that it starts. */
 int paths_confine(const struct paths *paths, struct vmm_error *error);
 

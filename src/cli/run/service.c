@@ -143,6 +143,8 @@ static int start_command(struct session *session)
 static void note_exit(struct session *session)
 {
 	struct vmm_outcome outcome = { .size = sizeof(outcome) };
+	/* With --rm, `vmm wait` also waits for the volumes to be written. */
+	bool is_done = !session->options.remove || !session->options.disks.has_writable;
 	struct record_cause cause = { 0 };
 	int result = vmm_sandbox_wait(session->watch.command, 0, &outcome, &session->error);
 
@@ -155,7 +157,7 @@ static void note_exit(struct session *session)
 			 result < 0 ? session->error.message : SESSION_OUT_OF_MEMORY);
 		record_set_cause(&session->listener.record, &cause);
 	}
-	listener_note(&session->listener, RECORD_EXITED, (int)outcome.status);
+	listener_note(&session->listener, is_done ? RECORD_EXITED : RECORD_RUNNING, (int)outcome.status);
 }
 
 /* A second signal cuts it short. */

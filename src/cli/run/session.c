@@ -50,6 +50,10 @@ static int confine_library_thread(void *context, enum vmm_thread role)
 
 static int confine(struct session *session)
 {
+	int result = paths_refuse_volumes(&session->paths, &session->error);
+
+	if (result < 0)
+		return error_prefix(&session->error, result, "%s", session->options.copy_out_name);
 	return paths_confine(&session->paths, &session->error) ?: seccomp_confine(ROLE_RUN, &session->error);
 }
 
@@ -199,6 +203,9 @@ int session_note_failure(struct session *session, int result)
 	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
 	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
 	record_set_cause(&session->listener.record, &cause);
+	/* The command's success is void if what it wrote may be lost. */
+	if (!session->listener.record.header.status && session->options.disks.has_writable)
+		session->listener.record.header.status = VMM_STATUS_FAILED;
 	listener_note(&session->listener, result == -ESHUTDOWN ? RECORD_ENDED : RECORD_FAILED, VMM_STATUS_FAILED);
 	return VMM_STATUS_FAILED;
 }
