@@ -50,7 +50,7 @@ int vmm_fork(struct vmm *vm, const struct vmm_fork_request *request, struct vmm_
 int vmm_fork_load(struct vmm *vm, int fork, const struct vmm_load_request *request, struct vmm_error *error);
 
 /* As vmm_fork, for vmm_sandbox_create_from. It also returns -EAGAIN before the guest is ready, and what
- * vmm_sandbox_check does. */
+ * vmm_sandbox_check does. The fork keeps the read-only volumes locked until it is closed. */
 int vmm_sandbox_fork(struct vmm_sandbox *sandbox, const struct vmm_fork_request *request, struct vmm_error *error);
 
 /* Tells the parent's kind of network, for a child that is to have the same. */

@@ -123,6 +123,7 @@ int vmm_sandbox_check_cache(const char *cache_dir, struct vmm_error *error);
  *	-ESTALE		the template's root image has changed since the template was made
  *	-EBUSY		a volume is in use
  *	-EADDRINUSE	a port cannot be published
+ *	-ENOTSUP	the library was built without static glibc 2.36
  *	others		as vmm_start and vmm_snapshot_load
  */
 int vmm_sandbox_create(const struct vmm_sandbox_options *options, struct vmm_sandbox **sandbox,
@@ -229,7 +230,8 @@ struct vmm_copy {
 int vmm_sandbox_put(struct vmm_sandbox *sandbox, const struct vmm_copy *copy, struct vmm_job **job,
 		    struct vmm_error *error);
 
-/* From the guest to the host. Nothing is written outside host_path, whatever the guest says. */
+/* From the guest to the host. Nothing is written outside host_path, whatever the guest says. It fails with -EBUSY
+ * where it would replace a volume. */
 int vmm_sandbox_get(struct vmm_sandbox *sandbox, const struct vmm_copy *copy, struct vmm_job **job,
 		    struct vmm_error *error);
 

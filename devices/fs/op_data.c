@@ -61,12 +61,14 @@ int fs_op_open(struct fs_request *request)
 	return fs_reply(request, &reply, sizeof(reply));
 }
 
-/* Linux sends this at each close, until it gets ENOSYS. */
+/* This can take as long as writing the file, so it does not hold `names`. */
 int fs_op_flush(struct fs_request *request)
 {
-	if (!request->server->is_remote)
-		return -ENOSYS;
-	return fs_file_flush(request->server, request->node, request->argument.handle);
+	struct fs_node *node = fs_node_get(request->server, request->header.nodeid);
+	int result = node ? fs_file_flush(request->server, node, request->argument.handle) : -ESTALE;
+
+	fs_node_put(request->server, node);
+	return result;
 }
 
 int fs_op_release(struct fs_request *request)

@@ -4,7 +4,7 @@
  * share.
  *
  * What has no row gets ENOSYS, and Linux then does without it for good. That is how it comes to skip opening
- * directories, and to keep file locks to itself.
+ * directories and, on a local filesystem, flushing at close, and to keep file locks to itself.
  */
 #include "devices/fs/request.h"
 
@@ -66,7 +66,7 @@ static const struct operation operations[] = {
 	[FUSE_FSYNCDIR] =	{ fs_op_fsyncdir,	LONG,				BYTES(fsync_in),	0 },
 
 	[FUSE_OPEN] =		{ fs_op_open,		NODE,				BYTES(open_in),		BYTES(open_out) },
-	[FUSE_FLUSH] =		{ fs_op_flush,		NODE | LONG,			BYTES(flush_in),	0 },
+	[FUSE_FLUSH] =		{ fs_op_flush,		LONG,				BYTES(flush_in),	0 },
 	[FUSE_RELEASE] =	{ fs_op_release,	NODE,				BYTES(release_in),	0 },
 	[FUSE_READ] =		{ fs_op_read,		NODE | HANDLE,			BYTES(read_in),		0 },
 	[FUSE_WRITE] =		{ fs_op_write,		NODE | HANDLE | WRITES,		BYTES(write_in),	BYTES(write_out) },
@@ -98,7 +98,7 @@ bool fs_request_parse(struct fs_request *request, struct fs_server *server, stru
 	if (!iov_read(&request->input, &request->header, sizeof(request->header)))
 		return false;
 	operation = operation_of(request);
-	if (!operation->run)
+	if (!operation->run || (request->header.opcode == FUSE_FLUSH && !server->is_remote))
 		request->result = -ENOSYS;
 	else if (server->fd < 0)
 		request->result = -ESTALE;
@@ -115,6 +115,8 @@ bool fs_request_is_long(const struct fs_request *request)
 		return false;
 	if (request->header.opcode == FUSE_READ || request->header.opcode == FUSE_WRITE)
 		return request->input.length + request->output.length > SHORT_TRANSFER;
+	if (request->header.opcode == FUSE_FLUSH)
+		return request->argument.handle != FS_READ;
 	return operation_of(request)->flags & LONG;
 }
 

@@ -16,7 +16,7 @@
 
 #include "base/place.h"
 
-#define COPY_BYTES (256 * KIB)
+#define COPY_BYTES (64 * KIB) /* too few for malloc to map a buffer of its own each time */
 #define FALLBACK_FOLDER "/var/tmp"
 
 int file_next_data(int fd, uint64_t *offset, uint64_t *length, uint64_t end)

@@ -13,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/file.h"
 #include "base/sized.h"
 #include "sandbox/container.h"
 
@@ -35,6 +36,7 @@ struct spawn {
 	uint32_t status_if_killed;
 	bool has_started, has_exited;
 	bool is_device[STREAM_COUNT];
+	bool is_duplex; /* stdin and stdout are one file, such as a client's connection */
 	struct stream streams[STREAM_COUNT];
 };
 
@@ -125,8 +127,9 @@ static int check_streams(struct spawn *spawn)
 	int input = spawn->streams[STDIN_FILENO].error;
 	/* These say that it was never meant for reading, as under nohup. */
 	bool is_no_input = input == EBADF || input == EISDIR || input == EINVAL;
+	bool reader_has_gone = spawn->is_device[STDIN_FILENO] || (input == ECONNRESET && spawn->is_duplex);
 
-	if (input && !is_no_input && !spawn->is_device[STDIN_FILENO])
+	if (input && !is_no_input && !reader_has_gone)
 		return error_set(error, input, "cannot read the command's input: %s", error_text(input));
 	for (int i = STDOUT_FILENO; i < STREAM_COUNT; i++) {
 		int code = spawn->streams[i].error;
@@ -261,6 +264,7 @@ static int adopt_streams(struct spawn *spawn, struct vmm_error *error)
 		spawn->is_device[i] = !fstat(fd, &status) && S_ISCHR(status.st_mode);
 		spawn->job.uses_callers_fds = true;
 	}
+	spawn->is_duplex = given[STDIN_FILENO] >= 0 && file_same(given[STDIN_FILENO], given[STDOUT_FILENO]);
 	return 0;
 }
 

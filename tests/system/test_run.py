@@ -69,6 +69,15 @@ def test_input_that_breaks_off_is_a_failure(warm):
         assert "cannot read the command's input" in refusal(*warm, "cat", stdin=theirs, input=None)
 
 
+def test_a_client_that_leaves_its_connection_is_a_reader_that_has_gone(warm):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.send(b"unread")
+        ours.close()
+        done = call(*warm, "sh", "-c", "cat; exit 7", stdin=theirs, stdout=theirs, input=None)
+    assert (done.returncode, done.stderr) == (7, b"")
+
+
 def test_the_machines_size_and_a_root_on_a_block_device():
     script = "nproc; awk '/MemTotal/ {print $2}' /proc/meminfo; df -k / | awk 'END {print $2}'; ls /sys/block | xargs"
     options = ["--cpus", 2, "--memory", "96M", "--disk-size", "20G", "--root-device", "block"]

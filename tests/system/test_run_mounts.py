@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 from harness import GUEST, TIMEOUT, VMM, mounted, sh, wait_until
 from harness.host import NOBODY, nobody_with_kvm
-from harness.process import open_files
+from harness.process import open_files, status
 from harness.run import call, output, private_names, read_until, refusal, started
 from harness.store import Store
 from manual import example
+from sandboxes import listed
 
 SMALL = ("--memory", "64M")
 
@@ -229,7 +230,8 @@ def test_no_copy_harms_a_volume_or_a_share(template, tmp_path):
 def test_a_volume_is_no_destination_and_one_in_use_is_spared_whoever_made_it(template, tmp_path):
     run = ["run", "--template", template]
     new = ["--disk", "new.img:/data:size=16M", "--copy-out", "/data:new.img"]
-    assert "is a volume" in refusal(*run, *new, "true", cwd=tmp_path)
+    said = refusal(*run, *new, "true", cwd=tmp_path)
+    assert said == 'vmm: --copy-out: "new.img" is a volume, which no copy replaces\n'
     sh("/sbin/mke2fs", "-q", "-t", "ext4", tmp_path / "foreign.img", "8M")
     with private_names():
         output(*run, "-d", "--name", "db", "--disk", "foreign.img:/data", cwd=tmp_path)
@@ -248,16 +250,34 @@ def test_a_volume_is_no_destination_and_one_in_use_is_spared_whoever_made_it(tem
 def test_wait_returns_when_the_volume_of_a_job_is_written(template, tmp_path):
     job = ["sh", "-c", "until [ -e /go ]; do sleep .1; done; head -c 2000000 /dev/zero >file"]
     with private_names(), mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1M", "tmpfs") as small:
-        for name, folder, status in ("roomy", tmp_path, 0), ("full", small, 125):
+        for name, folder, expected in ("roomy", tmp_path, 0), ("full", small, 125):
             output("run", "--template", template, "-d", "--rm", "--name", name, "--disk", f"{folder}/v.img:/work", *job)
             with started("wait", name) as waiter:
                 wait_until(lambda: any(name in path for path in open_files(waiter.pid).values()), "vmm wait")  # noqa: B023
                 call("exec", name, "touch", "/go")
-                assert waiter.wait(TIMEOUT) == status
-            if not status:
+                assert waiter.wait(TIMEOUT) == expected
+            if not expected:
                 with open(folder / "v.img") as volume:
                     fcntl.flock(volume, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 assert_clean(folder / "v.img")
+
+
+@pytest.mark.linux
+def test_the_first_signal_does_not_cut_short_a_job_that_is_ending(template, tmp_path):
+    lingering = "trap 'touch /host/ending' TERM; touch /up; until [ -e /host/go ]; do sleep .1; done; echo last >file"
+    job = ["sh", "-c", f"({lingering}) & until [ -e /up ]; do sleep .1; done"]
+    mounts = ["--disk", f"{tmp_path}/v.img:/work:size=16M", "-v", f"{tmp_path}/host:/host"]
+    (tmp_path / "host").mkdir()
+    with private_names():
+        output("run", "--template", template, "-d", "--rm", "--name", "job", "--grace", TIMEOUT, *mounts, *job)
+        wait_until((tmp_path / "host/ending").exists, "the job's end to begin")
+        pid = listed()["job"]["pid"]
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not int(status(pid)["ShdPnd"][0], 16), "the signal to be taken")
+        (tmp_path / "host/go").touch()
+        wait_until(lambda: not listed(), "the VM's end")
+        assert not listed("--all")
+    assert read(tmp_path / "v.img", "file") == "last\n"
 
 
 @pytest.mark.linux

@@ -177,6 +177,9 @@ static int stop(struct session *session)
 	result = vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, &session->error);
 	if (!result)
 		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline);
+	/* --rm began this, so that was only the first signal. */
+	if (result == -ECANCELED && !status)
+		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline);
 	if (!result && watch->command && !watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, deadline))
 		note_exit(session);
 	if (result == -ETIME || result == -ECANCELED)

@@ -141,6 +141,7 @@ int session_create(struct session *session)
 	if (result < 0)
 		return session_fail(session, result, NULL);
 
+	session->has_run = true;
 	machine = vmm_get_config(vmm_sandbox_vm(session->sandbox))->machine;
 	session->listener.record.header.cpus = machine->vcpu_count;
 	session->listener.record.header.memory_mib = machine->mem_size_mib;
@@ -219,7 +220,7 @@ int session_unmount(struct session *session, int status)
 	struct vmm_job *job;
 	int result;
 
-	if (!session->sandbox || !(options->shares.has_writable || options->disks.has_writable))
+	if (!session->has_run || !(options->shares.has_writable || options->disks.has_writable))
 		return status;
 	result = vmm_sandbox_check(session->sandbox, &session->error);
 	if (result < 0)

@@ -12,6 +12,7 @@ struct session {
 	struct listener listener;
 	struct name_paths other; /* of the VM that it is attached to */
 	struct vmm_sandbox *sandbox;
+	bool has_run;    /* its own guest has been resumed */
 	char **composed; /* options.command, once the image has had its say */
 	struct vmm_error error;
 };
