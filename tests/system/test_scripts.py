@@ -114,7 +114,7 @@ def test_the_kernels_source_need_not_be_debians(tmp_path: Path):
     tree = tmp_path / "linux-6.12.1"
     (tree / "arch/x86").mkdir(parents=True)
     assert "is not the source of Linux" in on_distribution(*build, "--source", tree).stderr
-    (tree / "Kbuild").touch()
+    (tree / "Kconfig").touch()
     (tree / "Makefile").write_text(
         "allnoconfig:; cp $(KCONFIG_ALLCONFIG) $(O)/.config\n"
         "bzImage:; cp /bin/true $(O)/vmlinux; install -D Kbuild $(O)/arch/x86/boot/bzImage\n"
