@@ -47,9 +47,10 @@ static int check_port(const struct published_port *port, struct vmm_error *error
 
 static int spawn(pid_t *pid, const char *program, char **argv, int socket, int log, struct vmm_error *error)
 {
+	static const int stop_signals[] = { SIGHUP, SIGINT, SIGQUIT, SIGTERM };
 	posix_spawn_file_actions_t actions;
 	posix_spawnattr_t attributes;
-	sigset_t none;
+	sigset_t blocked;
 	int code;
 
 	posix_spawn_file_actions_init(&actions);
@@ -58,10 +59,13 @@ static int spawn(pid_t *pid, const char *program, char **argv, int socket, int l
 	posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO);
 	posix_spawn_file_actions_adddup2(&actions, socket, 3);
 	posix_spawn_file_actions_addclosefrom_np(&actions, 4);
-	/* In a session of its own, so that Ctrl-C leaves the command its network for the grace period. */
-	sigemptyset(&none);
+	/* The command keeps its network for the grace period, though Ctrl-C signals a whole session, and systemd a
+	 * whole cgroup. passt ends when its socket closes. */
+	sigemptyset(&blocked);
+	for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++)
+		sigaddset(&blocked, stop_signals[i]);
 	posix_spawnattr_init(&attributes);
-	posix_spawnattr_setsigmask(&attributes, &none);
+	posix_spawnattr_setsigmask(&attributes, &blocked);
 	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
 	code = posix_spawn(pid, program, &actions, &attributes, argv, (char *[]){ NULL });
 	posix_spawnattr_destroy(&attributes);

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -234,6 +235,17 @@ def test_the_api_has_the_list_too(clone, spawn, allow, verdict):
     vm.api.put("/sandbox", {"template": clone[-1], "net": "user", "allow": allow})
     check(vm.api.must("POST", "/sandbox/exec", {"argv": script(expected)})["stdout"], expected)
     wait_until(lambda: f"refused TCP to {PUBLIC}:{OTHER_PORT}: it is not on" in vm.stderr, "the log")
+
+
+def test_a_signal_to_the_whole_service_leaves_the_network_for_the_grace_period(clone):
+    lines = f"trap '{fetch(PUBLIC)}; exit 7' TERM; echo up; while :; do sleep 1000 & wait; done"
+    with started(*clone, "--net", "user", "--grace", TIMEOUT, "sh", "-c", lines) as process:
+        read_until(process.stdout.fileno(), b"up\n")
+        (helper,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        for pid in int(helper), process.pid:
+            os.kill(pid, signal.SIGTERM)
+        assert process.wait(TIMEOUT) == 7 and b"world" in process.stdout.read()
+    assert not Path(f"/proc/{helper}/exe").exists()
 
 
 def test_private_ranges_on_request_and_no_helper_after_kill_9(clone):
