@@ -111,6 +111,9 @@ int file_draft_create(struct file_draft *draft, struct vmm_error *error);
 /* Examines and creates. */
 int file_draft_open(struct file_draft *draft, const char *path, struct vmm_error *error);
 
+/* For a writer that takes long. If a signal then ends it, a named draft stays until the next writer clears it away. */
+void file_draft_release_signals(struct file_draft *draft);
+
 /* Takes the result of writing to the draft, 0 or a negative errno, and explains a failure. */
 int file_draft_check(const struct file_draft *draft, int result, struct vmm_error *error);
 

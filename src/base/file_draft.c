@@ -46,7 +46,7 @@ static void hold_signals(struct file_draft *draft)
 	pthread_sigmask(SIG_BLOCK, &held, &mask_before);
 }
 
-static void release_signals(struct file_draft *draft)
+void file_draft_release_signals(struct file_draft *draft)
 {
 	if (draft->holds_signals && !--signal_holders)
 		pthread_sigmask(SIG_SETMASK, &mask_before, NULL);
@@ -343,5 +343,5 @@ void file_draft_close(struct file_draft *draft)
 	draft->named = false;
 	fd_close(&draft->fd);
 	fd_close(&draft->old_fd);
-	release_signals(draft);
+	file_draft_release_signals(draft);
 }

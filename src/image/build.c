@@ -217,6 +217,7 @@ int image_build(const struct image_build *build, const char *output, struct vmm_
 	result = open_output(&draft, output, source, error);
 	if (result < 0)
 		return result;
+	file_draft_release_signals(&draft);
 	conversion.source =
 		(struct directory_source){ source, geteuid(), getegid(), folder ? draft.old_fd : -1, false };
 	conversion.folder = folder;

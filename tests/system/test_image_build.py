@@ -9,6 +9,7 @@ import random
 import re
 import resource
 import select
+import signal
 import socket
 import struct
 import subprocess
@@ -241,6 +242,18 @@ def test_a_file_that_fakeroot_cannot_read_leaves_the_old_image(work):
     work.shell("mkdir root; echo secret >root/file; chmod 0 root/file; echo old >root.img")
     said = work.shell("! fakeroot ./vmm image build root root.img 2>&1")
     assert "could not read all" in said and (work / "root.img").read_text() == "old\n"
+
+
+def test_a_signal_ends_a_build_whose_draft_has_a_name(work):
+    """As on NFS, where no file can be made without one."""
+    (work / "root.img").write_text("old")
+    no_linking = ["strace", "-D", "-o", "/dev/null", "-e", "trace=linkat", "-e", "inject=linkat:error=ENOENT"]
+    command = [*no_linking, work / "vmm", "image", "build", "-", work / "root.img"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as build:
+        wait_until((work / ".root.img.vmm-new").exists, "the draft")
+        build.terminate()
+        assert build.wait(TIMEOUT) == -signal.SIGTERM
+    assert (work / "root.img").read_text() == "old"
 
 
 def test_a_failed_build_leaves_a_file_with_two_names_empty(work):
