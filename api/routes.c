@@ -179,6 +179,9 @@ static int run_route(const struct route *route, const struct api_request *reques
 	if (route->phase == IN_SANDBOX && !call->api->sandbox)
 		return error_set(error, EINVAL, "%s %s needs a VM that PUT /sandbox has started", request->method,
 				 route->path);
+	/* The guest is unmounting its volumes, so a write would miss them. */
+	if (route->phase == IN_SANDBOX && call->api->sandbox_stop && route->method != DELETE)
+		return error_set(error, ESHUTDOWN, "the sandbox is stopping");
 	call->body = body;
 	result = check_id(route, call, error);
 	return result < 0 ? result : route->handle(call, error);

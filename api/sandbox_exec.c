@@ -323,6 +323,8 @@ static int begin(struct call *call, const struct body *body, struct exec *exec, 
 	};
 	int result = decode_strings("argv", body->argv, &argv, error);
 
+	if (!result && body->background && body->timeout_ms)
+		result = error_field(error, "timeout_ms", EINVAL, "a command in the background has no time limit");
 	if (!result && body->run_image)
 		result = vmm_sandbox_image_command(call->api->sandbox, body->entrypoint, strings_list(&argv), &composed,
 						   error);

@@ -154,8 +154,9 @@ static bool mount_volume(const struct agent_mount *entry, struct owner user)
 }
 
 /* Commands may have moved the mount or made others, so this goes by the device. A remount as read-only leaves the image
- * as clean as an unmount does. If some file is still open for writing, a freeze does. */
-static bool close_volume(const struct agent_mount *entry)
+ * as clean as an unmount does. If some file is still open for writing, a freeze does. That file may be a
+ * loop device's, whose own filesystem must write first: a sync after the freeze would wait for ever. */
+static bool close_volume(const struct agent_mount *entry, bool *has_synced)
 {
 	char device[DEVICE_PATH_BYTES];
 	AUTO_CLOSE int root = -1;
@@ -166,8 +167,12 @@ static bool close_volume(const struct agent_mount *entry)
 	mkdir(STAGE "/lost+found", 0700);
 	root = open(STAGE, O_RDONLY | O_CLOEXEC);
 	is_clean = root >= 0 && !syncfs(root);
-	if (is_clean && mount(NULL, STAGE, NULL, MS_REMOUNT | MS_RDONLY, NULL) < 0)
-		is_clean = !ioctl(root, FREEZE, 0);
+	if (is_clean && mount(NULL, STAGE, NULL, MS_REMOUNT | MS_RDONLY, NULL) < 0) {
+		if (!*has_synced)
+			sync();
+		*has_synced = true;
+		is_clean = !syncfs(root) && !ioctl(root, FREEZE, 0);
+	}
 	leave_stage();
 	return is_clean;
 }
@@ -267,14 +272,18 @@ int mounts_set(struct mount_table *table, const struct frame *frame, bool is_for
 
 int mounts_close(struct mount_table *table, struct vmm_error *error)
 {
+	bool has_synced = false;
 	int result = 0;
 
 	while (table->count) {
 		const struct agent_mount *entry = &table->entries[--table->count];
 
-		if (entry->kind == MOUNT_VOLUME && !entry->read_only && !close_volume(entry))
+		if (entry->kind == MOUNT_VOLUME && !entry->read_only && !close_volume(entry, &has_synced))
 			result = error_errno(error, "--disks: the guest cannot finish writing to \"%s\"", entry->path);
 		umount2(entry->path, MNT_DETACH);
 	}
+	/* This comes last, since a sync of a share would flush the host's whole filesystem. */
+	if (!has_synced)
+		sync();
 	return result;
 }

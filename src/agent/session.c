@@ -112,9 +112,7 @@ static int stop(struct session *session, const struct frame *frame)
 		return -EPROTO;
 	session->shared->is_stopping = true;
 	stop_processes(grace_ms);
-	/* This comes first, since a sync of a share would flush the host's whole filesystem. */
 	result = mounts_close(&session->shared->mounts, &session->error);
-	sync();
 	return result < 0 ? result : send_exit(session);
 }
 

@@ -150,6 +150,8 @@ def test_a_command_and_its_settings(box):
     assert shell(box, "stty size; echo err >&2", tty=True)["stdout"] == "24 80\r\nerr\r\n"
     assert shell(box, "touch /tmp/runs; sleep 1000", background=True) == {"status": 0, "stdout": "", "stderr": ""}
     wait_for(box, "test -e /tmp/runs")
+    limited = {"argv": ["true"], "background": True, "timeout_ms": 1000}
+    assert "no time limit" in box.api.refused("POST", "/sandbox/exec", limited)
 
 
 @linux
@@ -332,6 +334,19 @@ def test_a_stop_gives_the_guests_processes_their_grace(spawn, template):
         lines = [json.loads(line) for line in reply]
     assert "".join(line.get("stdout", "") for line in lines) == "tidied\n" and lines[-1]["status"] == 5
     assert vm.wait() == 0 and not vm.api.path.exists() and not vm.stderr
+
+
+@linux
+def test_a_sandbox_that_is_stopping_takes_no_more_work(spawn, template):
+    vm = spawn({"sandbox": {"template": template}})
+    with dial(vm) as command, dial(vm) as stop:
+        begin(command, "trap 'echo ending' TERM; echo up; while :; do sleep 1000 & wait; done", stream=True)
+        reply = command.getresponse()
+        assert json.loads(reply.readline()) == {"stdout": "up\n"}
+        stop.request("DELETE", "/sandbox?grace_ms=1000000")
+        assert json.loads(reply.readline()) == {"stdout": "ending\n"}
+        assert "is stopping" in vm.api.refused("POST", "/sandbox/exec", {"argv": ["true"]})
+        assert b"is stopping" in files(vm, "PUT", "path=late", b"lost")[1]
 
 
 @linux
