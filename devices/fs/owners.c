@@ -135,9 +135,32 @@ struct fuse_attr fs_describe(struct fs_server *server, struct fs_node *node, con
 	return attributes;
 }
 
+static bool is_all_we_see(const struct fs_server *server)
+{
+	struct fs_identity root;
+	struct statx status;
+
+	if (fs_stat(AT_FDCWD, "/", &status) < 0)
+		return false;
+	root = fs_identity_of(&status);
+	return root.device == server->root->identity.device && root.inode == server->root->identity.inode;
+}
+
+static int change_mode_by_name(struct fs_server *server, struct fs_node *node, uint32_t mode)
+{
+	char name[NAME_MAX + 1];
+	struct statx status;
+	AUTO_CLOSE int directory = fs_open_parent(server, node, name, &status);
+
+	if (directory < 0)
+		return directory;
+	return fchmodat(directory, name, mode, 0) < 0 ? -error_number() : 0;
+}
+
 /*
  * chmod by name would follow a link that has just been put there, and fchmod refuses O_PATH. Linux 6.6 has a call for
- * this. Before that the file has to be opened, and one that cannot be is left to /proc, if there is one.
+ * this. Before that the file has to be opened, and one that cannot be is left to /proc, if there is one. But where the
+ * share is the process's root, as a container's is, no link leads out of it.
  */
 static int change_mode(struct fs_server *server, struct fs_node *node, int fd, uint32_t mode)
 {
@@ -156,6 +179,8 @@ static int change_mode(struct fs_server *server, struct fs_node *node, int fd, u
 	opened = fs_open_node(server, node, O_RDONLY, &status);
 	if (opened >= 0)
 		return fchmod(opened, mode) < 0 ? -error_number() : 0;
+	if (is_all_we_see(server))
+		return change_mode_by_name(server, node, mode);
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
 	if (fchmodat(AT_FDCWD, path, mode, 0) == 0)
 		return 0;

@@ -160,6 +160,10 @@ int container_launch(const struct command *command, int *fds, uint16_t *status, 
 /* Removes the container that the calling session has made, if any, with all of its processes. */
 void container_end(void);
 
+/* Whether a record of the kernel's log says that the command, or another of its container, was killed for memory. */
+#define LOG_OF_KILL ": Killed process "
+bool container_is_victim(struct item *items, pid_t pid, const char *record);
+
 int container_change(struct item *items, struct vmm_error *error);
 
 /* command.c */

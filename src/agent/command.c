@@ -126,14 +126,16 @@ static int relay(struct running *running)
 }
 
 /* Reads on from where the kernel's log stood when the command started. */
-static bool logs_a_kill_for_memory(int log)
+static bool logs_a_kill_for_memory(int log, struct item *container, pid_t pid)
 {
-	char record[2 * KIB];
+	char record[2 * KIB + 1];
 	ssize_t length;
 
-	while ((length = read(log, record, sizeof(record))) > 0 || errno == EPIPE)
-		if (length > 0 && memmem(record, (size_t)length, ": Killed process ", strlen(": Killed process ")))
+	while ((length = read(log, record, sizeof(record) - 1)) > 0 || errno == EPIPE) {
+		record[length > 0 ? length : 0] = '\0';
+		if (container ? container_is_victim(container, pid, record) : strstr(record, LOG_OF_KILL) != NULL)
 			return true;
+	}
 	return false;
 }
 
@@ -187,7 +189,7 @@ int command_run(const struct command *command, struct channel *channel, uint16_t
 	/* A session that has joined a container's namespaces is fit for nothing else. */
 	if (command->mode == START_BACKGROUND || has_left_something() || is_contained)
 		details |= EXIT_LAST;
-	if (running.status && logs_a_kill_for_memory(log))
+	if (running.status && logs_a_kill_for_memory(log, command->settings->items, running.pid))
 		details |= EXIT_OUT_OF_MEMORY;
 	if (shared->is_stopping)
 		details |= EXIT_STOPPED;

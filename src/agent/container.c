@@ -2,6 +2,7 @@
 #include "agent/container.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -38,12 +39,19 @@ static int not_running(const char *id, struct vmm_error *error)
 	return error_set(error, ESRCH, "container not running: the guest has no container \"%s\"", id);
 }
 
-/* Returns a pidfd for the container's first process. */
-static int open_first(const char *id, struct vmm_error *error)
+/* Returns 0 if there is none. */
+static pid_t find_first(const char *id)
 {
 	AUTO_CLOSE int folder = open(CONTAINERS, O_PATH | O_CLOEXEC);
 	char pid[16] = "";
-	int fd = readlinkat(folder, id, pid, sizeof(pid) - 1) < 0 ? -1 : pidfd_open((pid_t)strtol(pid, NULL, 10), 0);
+
+	return readlinkat(folder, id, pid, sizeof(pid) - 1) < 0 ? 0 : (pid_t)strtol(pid, NULL, 10);
+}
+
+/* Returns a pidfd for the container's first process. */
+static int open_first(const char *id, struct vmm_error *error)
+{
+	int fd = pidfd_open(find_first(id), 0);
 
 	return fd < 0 ? not_running(id, error) : fd;
 }
@@ -56,6 +64,25 @@ static int open_cgroup(const char *id, struct vmm_error *error)
 	snprintf(path, sizeof(path), CGROUP_TOP "/" CGROUP_PREFIX "%s", id);
 	fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	return fd < 0 ? not_running(id, error) : fd;
+}
+
+/* Wherever the first process has moved to. Returns -1 with errno set. */
+static int open_cgroup_of_first(const char *id)
+{
+	AUTO_CLOSE int top = open(CGROUP_TOP, O_PATH | O_CLOEXEC);
+	AUTO_CLOSE int fd = -1;
+	char text[PATH_MAX];
+	ssize_t length;
+	char *path;
+
+	snprintf(text, sizeof(text), "/proc/%d/cgroup", find_first(id));
+	fd = open(text, O_RDONLY | O_CLOEXEC);
+	length = read(fd, text, sizeof(text));
+	if (length <= 0)
+		return -1;
+	text[length - 1] = '\0';
+	path = strstr(text, "0::/");
+	return path ? openat(top, path + strlen("0::/"), O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
 }
 
 /* Returns the pidfd. */
@@ -218,6 +245,13 @@ static int fork_command(const struct command *command, int *fds, uint16_t *statu
 	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
 		return error_errno(error, "the guest cannot make a socket");
 	pid = (int)syscall(SYS_clone3, &arguments, sizeof(arguments));
+	/* An init such as systemd has given the container's cgroup children, and now it takes no process itself. */
+	if (pid < 0 && errno == EBUSY) {
+		fd_close(&cgroup);
+		cgroup = open_cgroup_of_first(id_of(command->settings->items));
+		arguments.cgroup = (uint32_t)cgroup;
+		pid = cgroup < 0 ? -1 : (int)syscall(SYS_clone3, &arguments, sizeof(arguments));
+	}
 	if (!pid)
 		container_become(command, ends[1], first);
 	result = pid < 0 ? error_errno(error, "the guest cannot start a process") : 0;
@@ -242,16 +276,43 @@ int container_launch(const struct command *command, int *fds, uint16_t *status, 
 	return result < 0 ? result : pid;
 }
 
-static void signal_all(int cgroup, int number)
+bool container_is_victim(struct item *items, pid_t pid, const char *record)
 {
-	FILE *list = fdopen(openat(cgroup, "cgroup.procs", O_RDONLY | O_CLOEXEC), "r");
+	char text[NAME_MAX];
+	const char *found;
+
+	snprintf(text, sizeof(text), LOG_OF_KILL "%d ", pid);
+	if (strstr(record, text))
+		return true;
+	/* The kernel names the cgroup only of a container that has a limit on memory. */
+	snprintf(text, sizeof(text), "task_memcg=/" CGROUP_PREFIX "%s", id_of(items));
+	found = strstr(record, text);
+	return found && (found[strlen(text)] == ',' || found[strlen(text)] == '/');
+}
+
+static int signal_for_all;
+
+static int signal_members(const char *path, UNUSED const struct stat *status, UNUSED int type, struct FTW *place)
+{
+	FILE *list = strcmp(path + place->base, "cgroup.procs") ? NULL : fopen(path, "re");
 	char line[16];
 
 	if (!list)
-		return;
+		return 0;
 	while (fgets(line, sizeof(line), list))
-		kill((pid_t)strtol(line, NULL, 10), number);
+		kill((pid_t)strtol(line, NULL, 10), signal_for_all);
 	fclose(list);
+	return 0;
+}
+
+/* Also in the cgroups that the container has made. */
+static void signal_all(const char *id, int number)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), CGROUP_TOP "/" CGROUP_PREFIX "%s", id);
+	signal_for_all = number;
+	nftw(path, signal_members, 8, FTW_PHYS);
 }
 
 int container_change(struct item *items, struct vmm_error *error)
@@ -266,7 +327,7 @@ int container_change(struct item *items, struct vmm_error *error)
 	if (result < 0 || !signal)
 		return result;
 	if (signal->n[1])
-		signal_all(cgroup, (int)signal->n[0]);
+		signal_all(id_of(items), (int)signal->n[0]);
 	else if (pidfd_send_signal(first, (int)signal->n[0], NULL, 0) < 0)
 		return not_running(id_of(items), error);
 	return 0;

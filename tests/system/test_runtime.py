@@ -282,6 +282,7 @@ def test_exec(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
 def test_update_and_a_kill_for_memory(runtime: Runtime, pod: Container) -> None:
     container = runtime.start("hungry", member(pod, "trap 'exec tail /dev/zero' USR1; " + IDLE))
     container.expect("ready")
+    bystander = runtime.start("bystander", member(pod, linux={"resources": {"memory": {"limit": 16 * MIB}}}))
     assert "cannot grow" in runtime.refusal(
         "update", "-r", "-", "hungry", input=json.dumps({"memory": {"limit": 2**32}})
     )
@@ -292,8 +293,31 @@ def test_update_and_a_kill_for_memory(runtime: Runtime, pod: Container) -> None:
     container("update", options=("--resources=-",), input=json.dumps({"memory": {"limit": 8 * MIB}}))
     os.kill(container.pid, signal.SIGUSR1)
     assert container.wait() == 137 and pod.status() == "running"
+    bystander("kill", "KILL")
+    assert bystander.wait() == 137
     if (CGROUPS / "cgroup.controllers").exists():
         assert "oom_kill 1\n" in (CGROUPS / "vmm-hungry/memory.events").read_text()
+        assert "oom_kill 0\n" in (CGROUPS / "vmm-bystander/memory.events").read_text()
+
+
+def test_a_container_that_makes_cgroups_of_its_own(runtime: Runtime, pod: Container) -> None:
+    script = f"""cd /sys/fs/cgroup; mkdir init; echo $$ >init/cgroup.procs; echo +pids >cgroup.subtree_control || exit
+        trap 'exit 9' USR1; {IDLE}"""
+    configuration = member(pod, script, linux={"resources": {"pids": {"limit": 50}}})
+    configuration["mounts"][-1] = mount("/sys/fs/cgroup", "cgroup", "rw")
+    container = runtime.start("manager", configuration)
+    container.expect("ready")
+    assert container.sh("cat /proc/self/cgroup") == "0::/init"
+    container("kill", "USR1", options=("--all",))
+    assert container.wait() == 9
+
+
+@pytest.mark.also_on("amd-6.1")
+def test_the_mode_of_a_fifo_or_a_socket_can_be_set(runtime: Runtime, pod: Container) -> None:
+    """PostgreSQL does not start otherwise."""
+    done = runtime.run("modes", member(pod, "mknod /fifo p && busybox chmod 751 /fifo"))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (runtime.folder / "modes/rootfs/fifo").stat().st_mode & 0o777 == 0o751
 
 
 def test_a_terminal(runtime: Runtime, pod: Container, tmp_path: Path) -> None:
