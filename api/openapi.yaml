@@ -851,7 +851,7 @@ components:
           default: text
         stream: {<<: *flag, nullable: true, description: "Send the output as it comes, with no limit."}
         tty: {<<: *flag, nullable: true, description: Give it a terminal of 80 by 24.}
-        background: {<<: *flag, nullable: true, description: "Give it no streams, and reply as soon as it runs."}
+        background: {<<: *flag, nullable: true, description: "Give it no streams, and reply as soon as it runs. It takes no stdin or timeout_ms."}
         run_image: {<<: *flag, nullable: true, description: "Run it as `vmm run --image` does, through the image's entry point."}
         entrypoint: {<<: *text, description: "With run_image: in place of the image's entry point and command."}
         init: {<<: *flag, nullable: true, description: "With run_image: do not make it process 1."}

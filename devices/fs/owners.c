@@ -7,11 +7,13 @@
  */
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/mount.h"
 #include "devices/fs/server.h"
 
 #ifndef SYS_fchmodat2
@@ -135,38 +137,30 @@ struct fuse_attr fs_describe(struct fs_server *server, struct fs_node *node, con
 	return attributes;
 }
 
-static bool is_all_we_see(const struct fs_server *server)
-{
-	struct fs_identity root;
-	struct statx status;
-
-	if (fs_stat(AT_FDCWD, "/", &status) < 0)
-		return false;
-	root = fs_identity_of(&status);
-	return root.device == server->root->identity.device && root.inode == server->root->identity.inode;
-}
-
+/* Returns -ENOSYS unless the mount follows no link, as a container's do. */
 static int change_mode_by_name(struct fs_server *server, struct fs_node *node, uint32_t mode)
 {
 	char name[NAME_MAX + 1];
+	struct statfs filesystem;
 	struct statx status;
 	AUTO_CLOSE int directory = fs_open_parent(server, node, name, &status);
 
-	if (directory < 0)
-		return directory;
+	if (directory < 0 || fstatfs(directory, &filesystem) < 0 || !(filesystem.f_flags & STATFS_NOSYMFOLLOW))
+		return -ENOSYS;
 	return fchmodat(directory, name, mode, 0) < 0 ? -error_number() : 0;
 }
 
 /*
  * chmod by name would follow a link that has just been put there, and fchmod refuses O_PATH. Linux 6.6 has a call for
  * this. Before that the file has to be opened, and one that cannot be is left to /proc, if there is one. But where the
- * share is the process's root, as a container's is, no link leads out of it.
+ * mount follows no link, the name is safe.
  */
 static int change_mode(struct fs_server *server, struct fs_node *node, int fd, uint32_t mode)
 {
 	AUTO_CLOSE int opened = -1;
 	struct statx status;
 	char path[32];
+	int result;
 
 	if (node->identity.type == S_IFLNK)
 		return -EOPNOTSUPP;
@@ -179,8 +173,9 @@ static int change_mode(struct fs_server *server, struct fs_node *node, int fd, u
 	opened = fs_open_node(server, node, O_RDONLY, &status);
 	if (opened >= 0)
 		return fchmod(opened, mode) < 0 ? -error_number() : 0;
-	if (is_all_we_see(server))
-		return change_mode_by_name(server, node, mode);
+	result = change_mode_by_name(server, node, mode);
+	if (result != -ENOSYS)
+		return result;
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
 	if (fchmodat(AT_FDCWD, path, mode, 0) == 0)
 		return 0;

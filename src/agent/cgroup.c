@@ -1,5 +1,6 @@
 /* A process can leave its process group and its session, but not its cgroup, unless it means to. */
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -55,10 +56,18 @@ void cgroup_kill(void)
 	cgroup_remove();
 }
 
+static int remove_if_empty(const char *name, UNUSED const struct stat *status, int type, UNUSED struct FTW *place)
+{
+	if (type == FTW_DP)
+		rmdir(name);
+	return 0;
+}
+
 void cgroup_remove(void)
 {
-	if (directory >= 0)
-		rmdir(path);
+	/* A container may have made cgroups inside its own. */
+	if (directory >= 0 && rmdir(path) < 0 && cgroup_watch() < 0)
+		nftw(path, remove_if_empty, 8, FTW_DEPTH | FTW_PHYS);
 	*path = '\0';
 	fd_close(&directory);
 	fd_close(&events);

@@ -282,9 +282,9 @@ bool container_is_victim(struct item *items, pid_t pid, const char *record)
 	const char *found;
 
 	snprintf(text, sizeof(text), LOG_OF_KILL "%d ", pid);
-	if (strstr(record, text))
+	/* The kernel names the cgroup only once some container has a limit on memory. */
+	if (strstr(record, text) || strstr(record, "task_memcg=/,"))
 		return true;
-	/* The kernel names the cgroup only of a container that has a limit on memory. */
 	snprintf(text, sizeof(text), "task_memcg=/" CGROUP_PREFIX "%s", id_of(items));
 	found = strstr(record, text);
 	return found && (found[strlen(text)] == ',' || found[strlen(text)] == '/');

@@ -280,9 +280,11 @@ int mounts_close(struct mount_table *table, struct vmm_error *error)
 
 		if (entry->kind == MOUNT_VOLUME && !entry->read_only && !close_volume(entry, &has_synced))
 			result = error_errno(error, "--disks: the guest cannot finish writing to \"%s\"", entry->path);
-		umount2(entry->path, MNT_DETACH);
+		/* Unmounting a loop device's filesystem beneath it would write to a frozen volume. */
+		if (!has_synced)
+			umount2(entry->path, MNT_DETACH);
 	}
-	/* This comes last, since a sync of a share would flush the host's whole filesystem. */
+	/* This comes last if it can, since a sync of a share flushes the host's whole filesystem. */
 	if (!has_synced)
 		sync();
 	return result;

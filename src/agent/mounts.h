@@ -22,7 +22,7 @@ bool mounts_cover_identity(const struct mount_table *table);
 /* Takes away whatever is mounted at a path or inside it. Files that are open there stay open. */
 void mounts_uncover(struct mount_table *table, const char *path);
 
-/* Unmounts everything, and syncs the rest. Fails if a volume could not be written whole. */
+/* Writes everything out, for the guest's end. Fails if a volume could not be written whole. */
 int mounts_close(struct mount_table *table, struct vmm_error *error);
 
 /* ---- devices.c ---- */

@@ -7,6 +7,8 @@
 
 #include "base/util.h"
 
+#define STATFS_NOSYMFOLLOW 0x2000 /* how f_flags shows MS_NOSYMFOLLOW */
+
 /* Adds and removes MS_... flags of one mount, and keeps its others. Its filesystem stays as it is. */
 bool mount_change_flags(const char *path, uint64_t added, uint64_t removed);
 

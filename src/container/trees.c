@@ -70,6 +70,9 @@ static int bind_tree(const struct tree *tree, struct vmm_error *error)
 		return error_errno(error, "cannot mount \"%s\"", tree->source);
 	if (!tree->is_slave && mount(NULL, tree->name, NULL, MS_REC | MS_PRIVATE, NULL) < 0)
 		return error_errno(error, "cannot keep later mounts out of \"%s\"", tree->source);
+	/* Before Linux 6.6, the share can set the mode of a socket only on such a mount. */
+	if (!mount_change_flags(tree->name, MS_NOSYMFOLLOW, 0))
+		return error_errno(error, "cannot keep links from being followed in \"%s\"", tree->source);
 	if (tree->is_writable || !mount_setattr(AT_FDCWD, tree->name, AT_RECURSIVE, &read_only, sizeof(read_only)))
 		return 0;
 	if (errno != ENOSYS || tree->is_all_read_only || !mount_change_flags(tree->name, MS_RDONLY, 0))

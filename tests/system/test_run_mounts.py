@@ -247,12 +247,13 @@ def test_a_volume_is_no_destination_and_one_in_use_is_spared_whoever_made_it(tem
 
 
 @pytest.mark.linux
-def test_a_filesystem_in_a_file_on_a_volume_is_written_too(template, tmp_path):
-    (tmp_path / "tree").mkdir()
+@pytest.mark.parametrize("where", ["/mnt", "/data/mnt"])
+def test_a_filesystem_in_a_file_on_a_volume_is_written_too(template, tmp_path, where):
+    (tmp_path / "tree/mnt").mkdir(parents=True)
     sh("/sbin/mke2fs", "-q", "-t", "ext4", tmp_path / "tree/inner.img", "4M")
     sh("/sbin/mke2fs", "-q", "-t", "ext4", "-d", tmp_path / "tree", tmp_path / "v.img", "16M")
     run = ["run", "--template", template, "--disk", f"{tmp_path}/v.img:/data", "sh", "-ec"]
-    output(*run, "mount -o loop /data/inner.img /mnt; echo kept >/mnt/file")
+    output(*run, f"mount -o loop /data/inner.img {where}; echo kept >{where}/file")
     assert_clean(tmp_path / "v.img")
     assert output(*run, "mount -o loop /data/inner.img /mnt; cat /mnt/file") == "kept\n"
 

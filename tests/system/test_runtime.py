@@ -310,6 +310,8 @@ def test_a_container_that_makes_cgroups_of_its_own(runtime: Runtime, pod: Contai
     assert container.sh("cat /proc/self/cgroup") == "0::/init"
     container("kill", "USR1", options=("--all",))
     assert container.wait() == 9
+    container("delete")
+    assert runtime.run("manager", member(pod, "true")).returncode == 0
 
 
 @pytest.mark.also_on("amd-6.1")
