@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Self
 
-from .host import wait_until
+from .host import sh, wait_until
 
 # From linux/fuse.h.
 LOOKUP, FORGET, GETATTR, SETATTR, OPEN, READ, WRITE, RELEASE, FSYNC = 1, 2, 3, 4, 14, 15, 16, 18, 20
@@ -38,6 +38,8 @@ class Store:
         self._stalled, self._held, self._failures = set(), [], {}
         self._lasting_failures = {}
         self._lock = threading.Lock()
+        if not os.path.exists("/dev/fuse"):  # a module on the older emulated hosts, which have no udev
+            sh(Path("/proc/sys/kernel/modprobe").read_text().strip(), "fuse")
         self._device = os.open("/dev/fuse", os.O_RDWR)
         folder.mkdir()
         options = f"fd={self._device},rootmode=40000,user_id=0,group_id=0".encode()
