@@ -55,7 +55,8 @@ def progress(folder: Path) -> tuple[int, int]:
 def assert_progress(folder: Path) -> None:
     """Every disk writer finishes a round, and the timer of every CPU fires."""
     rounds, naps = progress(folder)
-    wait_until(lambda: (now := progress(folder))[0] > rounds and now[1] > naps, "the guest's threads to go on")
+    wait_until(lambda: progress(folder)[0] > rounds, lambda: f"the writers: {rounds, naps}, then {progress(folder)}")
+    wait_until(lambda: progress(folder)[1] > naps, lambda: f"the timers: {rounds, naps}, then {progress(folder)}")
 
 
 @pytest.mark.parallel
