@@ -56,13 +56,17 @@ static int open_first(const char *id, struct vmm_error *error)
 	return fd < 0 ? not_running(id, error) : fd;
 }
 
+static const char *cgroup_path(const char *id, char path[PATH_MAX])
+{
+	snprintf(path, PATH_MAX, CGROUP_TOP "/" CGROUP_PREFIX "%s", id);
+	return path;
+}
+
 static int open_cgroup(const char *id, struct vmm_error *error)
 {
 	char path[PATH_MAX];
-	int fd;
+	int fd = open(cgroup_path(id, path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 
-	snprintf(path, sizeof(path), CGROUP_TOP "/" CGROUP_PREFIX "%s", id);
-	fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	return fd < 0 ? not_running(id, error) : fd;
 }
 
@@ -310,9 +314,8 @@ static void signal_all(const char *id, int number)
 {
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof(path), CGROUP_TOP "/" CGROUP_PREFIX "%s", id);
 	signal_for_all = number;
-	nftw(path, signal_members, 8, FTW_PHYS);
+	nftw(cgroup_path(id, path), signal_members, 8, FTW_PHYS);
 }
 
 int container_change(struct item *items, struct vmm_error *error)

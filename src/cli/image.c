@@ -114,10 +114,13 @@ static int build(const struct image_options *options, char **operands)
 		.show_progress = shows_progress(options),
 	};
 	struct vmm_error error;
+	int result;
 
 	if (getenv("FAKEROOTKEY") && is_root_directory(build.source))
-		return build_through_tar(&build, operands[1], &error) < 0 ? report(&error) : STATUS_OK;
-	return image_build(&build, operands[1], &error) < 0 ? report(&error) : STATUS_OK;
+		result = build_through_tar(&build, operands[1], &error);
+	else
+		result = image_build(&build, operands[1], &error);
+	return result < 0 ? report(&error) : STATUS_OK;
 }
 
 static int pull(const struct image_options *options, char **operands)
