@@ -24,7 +24,7 @@ static const struct {
 	{ NAMED(KVM_CAP_EXT_CPUID) },    { NAMED(KVM_CAP_IMMEDIATE_EXIT) }, { NAMED(KVM_CAP_IOEVENTFD_ANY_LENGTH) },
 	{ NAMED(KVM_CAP_IRQCHIP) },      { NAMED(KVM_CAP_IRQFD) },          { NAMED(KVM_CAP_MP_STATE) },
 	{ NAMED(KVM_CAP_VCPU_EVENTS) },  { NAMED(KVM_CAP_XSAVE) },          { NAMED(KVM_CAP_DEBUGREGS) },
-	{ NAMED(KVM_CAP_ADJUST_CLOCK) },
+	{ NAMED(KVM_CAP_ADJUST_CLOCK) }, { NAMED(KVM_CAP_SIGNAL_MSI) },
 };
 
 int kvm_call(int fd, unsigned long request, uintptr_t argument, const char *name, struct vmm_error *error)

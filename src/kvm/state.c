@@ -5,13 +5,20 @@
 #include "kvm/state.h"
 
 #include <asm/kvm.h>
+#include <asm/kvm_para.h>
+#include <asm/processor-flags.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
 #include "base/clock.h"
+#include "kvm/cpuid.h"
 
 #define MSR_TSC 0x10
 #define MSR_TSC_DEADLINE 0x6e0
+
+#define MSI_ADDRESS 0xfee00000
+#define MSI_DESTINATION_SHIFT 12
+#define MSI_KICK 0x300 /* a reserved delivery mode, which KVM uses for KVM_HC_KICK_CPU */
 
 /* A host's measurement of its own TSC rate differs from boot to boot by about this much. */
 #define TSC_TOLERANCE_PPM 250
@@ -291,6 +298,26 @@ static int forget_new_tsc(int fd, const struct vcpu_state *state, struct vmm_err
 	return taken < 0 ? taken : 0;
 }
 
+/* A paravirtual spinlock's waiter turns interrupts off and halts until another vCPU kicks it. KVM remembers a kick that
+ * comes just before the halt, but does not show it to us. So a vCPU that may have had one gets one. A spare one only
+ * makes the waiter look at its lock again. */
+static int repeat_kick(const struct kvm *kvm, const struct kvm_vcpu *vcpu, const struct vcpu_state *state,
+		       struct vmm_error *error)
+{
+	struct kvm_msr_entry acknowledge = { .index = MSR_KVM_ASYNC_PF_ACK, .data = 1 };
+	struct kvm_msi kick = { .address_lo = MSI_ADDRESS | vcpu->index << MSI_DESTINATION_SHIFT, .data = MSI_KICK };
+	int result;
+
+	if (state->mp_state.mp_state != KVM_MP_STATE_RUNNABLE || (state->regs.rflags & X86_EFLAGS_IF) ||
+	    !(cpuid_get(&state->cpuid, KVM_CPUID_FEATURES, 0, VMM_CPUID_EAX) & BIT(KVM_FEATURE_PV_UNHALT)))
+		return 0;
+	/* Restoring asynchronous page faults queues a notice for the guest, whose delivery erases the kick on
+	 * Linux 6.18. This delivers it now. KVM refuses that if the guest is not offered them. */
+	transfer_msrs(vcpu->fd, true, &acknowledge, 1, NULL);
+	result = kvm_ioctl(kvm->vm, KVM_SIGNAL_MSI, &kick, error);
+	return result < 0 && result != -EPERM ? result : 0; /* EPERM: its local APIC is off */
+}
+
 static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state *state, struct vmm_error *error)
 {
 	/* The registers clear pending exceptions, so the events follow them. The special registers place the local
@@ -316,6 +343,8 @@ static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state
 		result = load_msrs(fd, state, error);
 	if (!result)
 		result = kvm_ioctl(fd, KVM_SET_VCPU_EVENTS, &state->events, error);
+	if (!result && vcpu->group->count > 1)
+		result = repeat_kick(kvm, &vcpu->kvm, state, error);
 	ioctl(fd, KVM_KVMCLOCK_CTRL, 0); /* as after a pause */
 	return result;
 }
@@ -343,12 +372,14 @@ static int save_chipset(const struct kvm *kvm, struct state_writer *writer, stru
 static int load_chipset(const struct kvm *kvm, struct chipset_state *state, uint64_t missed_ms, struct vmm_error *error)
 {
 	struct kvm_clock_data clock = { .clock = state->clock + missed_ms * NS_PER_MS };
+	/* The PIT goes last. It holds back each tick until the guest has taken the one before, so a tick that met a
+	 * controller still masked would be its last. */
 	const struct step steps[] = {
 		{ STEP(KVM_SET_CLOCK, &clock) },
-		{ STEP(KVM_SET_PIT2, &state->pit) },
 		{ STEP(KVM_SET_IRQCHIP, &state->pic_master) },
 		{ STEP(KVM_SET_IRQCHIP, &state->pic_slave) },
 		{ STEP(KVM_SET_IRQCHIP, &state->ioapic) },
+		{ STEP(KVM_SET_PIT2, &state->pit) },
 		{ 0 },
 	};
 

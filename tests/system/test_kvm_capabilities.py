@@ -23,6 +23,7 @@ NEEDS = {
     "IOEVENTFD": "IOEVENTFD_ANY_LENGTH",
     "REGISTER_COALESCED_MMIO": "COALESCED_MMIO",
     "ENABLE_CAP": "PMU_CAPABILITY",
+    "SIGNAL_MSI": "SIGNAL_MSI",
     **{name: name for name in ("IRQCHIP", "IRQFD", "MP_STATE", "VCPU_EVENTS", "DEBUGREGS", "XSAVE", "XCRS")},
 }
 # These may fail; test_fail_each.py shows that they can.
@@ -64,8 +65,10 @@ def denial(log: Path, capability: str) -> list[str]:
 
 def test_each_ioctl_follows_the_question_for_it(spawn, tmp_path):
     (tmp_path / "disk").write_bytes(bytes(4096))
-    boot = live(spawn, tmp_path / "boot", small_config("pages", "", memory=32, drives=[drive(tmp_path / "disk")]))
+    config = small_config("pages", "", vcpus=2, memory=32, drives=[drive(tmp_path / "disk")])
+    boot = live(spawn, tmp_path / "boot", config)
     restore = live(spawn, tmp_path / "restore", restore_config(tmp_path / "boot"))
+    assert "KVM_SIGNAL_MSI" in restore
     for calls in boot, restore:
         assert "KVM_GET_XSAVE" in calls
         for at, call in enumerate(calls):
