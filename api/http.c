@@ -5,6 +5,8 @@
  *
  * Versions before 1.0 ask to be run again at once, for ever, when a chunk-size line fills a connection's buffer. They
  * do not tell which connection that is, so all are then hung up.
+ *
+ * Version 1.0.1 can take a query's last argument for a header, and then write to address 1. So it never sees a query.
  */
 #include "api/http.h"
 
@@ -16,7 +18,8 @@
 struct http_client {
 	LIST_ENTRY(http_client) link;
 	int socket;
-	bool ended; /* and that has been pointed out */
+	char *query; /* of the latest request */
+	bool ended;  /* and that has been pointed out */
 };
 
 int http_socket(struct MHD_Connection *connection)
@@ -45,8 +48,36 @@ void http_note_client(void *context, struct MHD_Connection *connection, void **s
 		LIST_INSERT_HEAD(&clients->open, client, link);
 	} else if (client) {
 		LIST_REMOVE(client, link);
+		free(client->query);
 		free(client);
 	}
+}
+
+static struct http_client *client_of(struct MHD_Connection *connection)
+{
+	return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
+void *http_take_query(void *context, const char *target, struct MHD_Connection *connection)
+{
+	const struct http_clients *clients = context;
+	struct http_client *client = client_of(connection);
+	char *mark = (char *)strchr(target, '?');
+
+	if (client && clients->keeps_queries) {
+		free(client->query);
+		client->query = strdup(mark ? mark + 1 : "");
+	}
+	if (mark)
+		mark[1] = '\0';
+	return NULL;
+}
+
+char *http_query(struct MHD_Connection *connection)
+{
+	struct http_client *client = client_of(connection);
+
+	return client ? client->query : NULL;
 }
 
 size_t http_keep_escapes(UNUSED void *context, UNUSED struct MHD_Connection *connection, char *text)

@@ -1,7 +1,6 @@
 #include "api/mmds_server.h"
 
 #include <poll.h>
-#include <string.h>
 #include <sys/socket.h>
 
 #include "api/http.h"
@@ -78,16 +77,6 @@ static int confine(void *context, UNUSED enum vmm_thread role)
 	return options->thread_start ? options->thread_start() : 0;
 }
 
-/* We use no query. libmicrohttpd 1.0.1 can take one's last argument for a header, and then write to address 1. */
-static void *drop_query(UNUSED void *context, const char *uri, UNUSED struct MHD_Connection *connection)
-{
-	char *mark = (char *)strchr(uri, '?');
-
-	if (mark)
-		mark[1] = '\0';
-	return NULL;
-}
-
 static int launch(struct mmds_server *server, struct vmm_error *error)
 {
 	/* No Date header: to make one, the C library opens the time zone's file. */
@@ -101,9 +90,7 @@ static int launch(struct mmds_server *server, struct vmm_error *error)
 		return result;
 	server->stop = result;
 	server->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, server, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-					  (size_t)CONNECTION_BYTES, MHD_OPTION_NOTIFY_CONNECTION, http_note_client,
-					  &server->clients, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL,
-					  MHD_OPTION_URI_LOG_CALLBACK, drop_query, NULL, HTTP_LENIENT, MHD_OPTION_END);
+					  (size_t)CONNECTION_BYTES, HTTP_OPTIONS(&server->clients), MHD_OPTION_END);
 	if (!server->daemon)
 		return error_errno(error, "cannot start the metadata service's HTTP server");
 	result = thread_spawn(&server->thread, (struct thread_hook){ confine, &server->options }, error);

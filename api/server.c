@@ -21,12 +21,6 @@ struct upload {
 	struct pending *pending;
 };
 
-struct query_reader {
-	json_t *query;
-	int result;
-	struct vmm_error error;
-};
-
 static struct api_reply refuse_size(const struct server *server)
 {
 	struct vmm_error error;
@@ -77,12 +71,22 @@ static int decode_parameter(json_t *query, const char *key, const char *escaped,
 	return json_object_set_new_nocheck(query, key, json_string_nocheck(value)) < 0 ? error_no_memory(error) : 0;
 }
 
-static enum MHD_Result on_parameter(void *context, UNUSED enum MHD_ValueKind kind, const char *key, const char *value)
+static int decode_query(char *text, json_t **query, struct vmm_error *error)
 {
-	struct query_reader *reader = context;
+	int result = 0;
 
-	reader->result = decode_parameter(reader->query, key, value, &reader->error);
-	return reader->result < 0 ? MHD_NO : MHD_YES;
+	*query = json_object();
+	if (!text || !*query)
+		return error_no_memory(error);
+	for (char *plus = strchr(text, '+'); plus; plus = strchr(plus, '+'))
+		*plus = ' ';
+	while (!result && text && *text) {
+		char *value = strsep(&text, "&");
+		const char *key = strsep(&value, "=");
+
+		result = decode_parameter(*query, key, value, error);
+	}
+	return result;
 }
 
 /* A raw body goes to its exchange as it comes, so its route is served now. */
@@ -91,19 +95,13 @@ static enum MHD_Result on_headers(struct server *server, struct MHD_Connection *
 {
 	const char *promised = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_CONTENT_LENGTH);
 	enum body_kind kind = routes_body_kind(request);
+	struct vmm_error error;
 	struct api_reply reply;
 
 	if (kind != RAW && promised && strtoull(promised, NULL, 10) > server->payload_limit)
 		return refuse_early(server, connection, refuse_size(server));
-	if (kind == QUERY || kind == RAW) {
-		struct query_reader reader = { .query = json_object() };
-
-		upload->query = reader.query;
-		MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, on_parameter, &reader);
-		if (reader.result < 0)
-			return refuse_early(server, connection,
-					    routes_refuse(MHD_HTTP_BAD_REQUEST, reader.error.message));
-	}
+	if ((kind == QUERY || kind == RAW) && decode_query(http_query(connection), &upload->query, &error) < 0)
+		return refuse_early(server, connection, routes_refuse(MHD_HTTP_BAD_REQUEST, error.message));
 	if (kind != RAW)
 		return MHD_YES;
 	request->query = upload->query;
@@ -177,12 +175,12 @@ static int start_daemon(struct server *server, struct vmm_error *error)
 	/* Only a sandbox's requests wait. The flag takes an eventfd, which a plain VM's filter forbids. */
 	if (server->api->sandbox || !api_started(server->api))
 		flags |= MHD_ALLOW_SUSPEND_RESUME;
+	server->clients.keeps_queries = true;
 	server->pendings.clients = &server->clients;
 	server->daemon = MHD_start_daemon(
 		flags, 0, NULL, NULL, on_request, server, MHD_OPTION_LISTEN_SOCKET, server->listener,
 		MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS, MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES,
-		MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_UNESCAPE_CALLBACK, http_keep_escapes, NULL,
-		MHD_OPTION_NOTIFY_CONNECTION, http_note_client, &server->clients, HTTP_LENIENT, MHD_OPTION_END);
+		MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, HTTP_OPTIONS(&server->clients), MHD_OPTION_END);
 	return server->daemon ? 0 : error_errno(error, "cannot start the API's server");
 }
 

@@ -80,6 +80,13 @@ def test_pipelined_requests_are_all_answered(dial):
     assert (replies.count(b"HTTP/1.1 400"), replies.count(b"HTTP/1.1 200")) == (20, 1)
 
 
+@pytest.mark.parametrize("length", range(2000, 7000, 700))
+def test_a_query_that_nearly_fills_the_buffer_needs_no_value_and_no_header(dial, length):
+    first = b"GET /version?%s HTTP/1.1\r\n\r\n" % (b"a" * length)
+    client = dial(first + b"GET /version HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert client.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+
+
 def test_a_client_that_has_finished_sending_gets_its_reply_and_a_close(vm, dial):
     vm.process.send_signal(signal.SIGSTOP)  # so that the end arrives together with the request
     client = dial(b"GET /version HTTP/1.1\r\n\r\n")

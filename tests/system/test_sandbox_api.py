@@ -78,6 +78,7 @@ def box(template) -> Iterator[Vmm]:
         ("PUT", "/sandbox/files?path=a", b"x" * 1000000, "needs a VM that PUT /sandbox has started"),
         ("GET", "/sandbox/files?path=a%00b", None, "path holds a NUL"),
         ("GET", "/sandbox/files?path=a&path=b", None, "path is given twice"),
+        ("GET", "/sandbox/files?a+b&path=c=d&a+b=&", None, "parameter a b is given twice"),
         ("PUT", "/sandbox", {"root": "absent"}, 'root: cannot open "absent"'),
         ("PUT", "/sandbox", {"template": "absent"}, "template: "),
         ("PUT", "/sandbox", {"pull": "missing", "memory_mib": 1}, "pull: it needs an image"),
