@@ -415,6 +415,8 @@ static const struct rule container[] = {
 	IOCTL(TIOCGWINSZ, "the terminal's size"),
 	ALLOW(accept4, "the runtime's other processes"),
 	ALLOW(sendmsg, "giving them a connection to the agent"),
+	ALLOW(lseek, "removing a torn log line", IS(2, SEEK_CUR)),
+	ALLOW(ftruncate, "the same"),
 	ALLOW(rt_sigaction, "ending by the signal that was sent"),
 	END,
 };

@@ -6,10 +6,10 @@
 #include <unistd.h>
 
 #include "api/document.h"
+#include "api/line_file.h"
 #include "api/logger.h"
 #include "base/clock.h"
 #include "base/date.h"
-#include "base/fd.h"
 
 static int log_fd = -1;
 static bool as_json;
@@ -48,6 +48,7 @@ void runtime_log(const char *level, const char *message)
 	json_auto_t *string = document_string(message);
 	AUTO_FREE char *quoted = json_dumps(string, JSON_ENCODE_ANY);
 	char time[TIME_TEXT_BYTES], *line;
+	_Atomic size_t stray = 0;
 	int length;
 
 	logger_report("%s", message);
@@ -60,6 +61,7 @@ void runtime_log(const char *level, const char *message)
 		length = asprintf(&line, "time=\"%s\" level=%s msg=%s\n", time, level, quoted);
 	if (length < 0)
 		return;
-	(void)!fd_write_all(log_fd, line, (size_t)length);
+	line_file_append(log_fd, line, (size_t)length, &stray);
+	line_file_take_back(log_fd, &stray);
 	free(line);
 }

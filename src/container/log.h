@@ -8,7 +8,7 @@ int runtime_log_open(const char *path, const char *format, struct vmm_error *err
 /* Moves its descriptor to that number, or closes that number if there is no log. */
 void runtime_log_move(int fd);
 
-/* Writes a line there and on stderr. level is "error" or "warning". It opens no file. */
+/* Writes a line there, whole or not at all, and on stderr. level is "error" or "warning". It opens no file. */
 void runtime_log(const char *level, const char *message);
 
 /* RFC 3339, in UTC. */

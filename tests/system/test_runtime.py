@@ -386,3 +386,13 @@ def test_a_killed_vmm_and_then_a_panic(runtime: Runtime, pod: Container, network
     assert "vmm0" not in sh("ip", "-netns", network.inside.name, "link")
     assert sh("tc", "-netns", network.inside.name, "filter", "show", "dev", "net1", "ingress") == ""
     assert not cgroups_of("pod") and not cgroups_of("again")
+
+
+def test_a_confined_proxy_takes_back_a_line_that_does_not_fit_into_the_log(runtime: Runtime, tmp_path: Path) -> None:
+    earlier = "x" * 4080 + "\n"
+    bundle = runtime.bundle("torn", config("echo lost"))
+    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=4k", "tmpfs") as small, open("/dev/full", "w") as full:
+        (small / "log").write_text(earlier)
+        said = runtime.refusal("--log", small / "log", "run", "--bundle", bundle, "torn", stdout=full)
+        assert said.count("\n") == 1 and "cannot write the command's output" in said
+        assert (small / "log").read_text() == earlier

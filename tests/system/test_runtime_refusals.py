@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from containers import CRI, Runtime, bind, cgroups_of, config, mount, namespaces, process, runtime_in
+from harness import mounted
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,14 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(runtime: Runtime, message:
     assert not list(runtime.root.glob("*"))
     assert not cgroups_of(name)
     assert str(runtime.folder) not in Path("/proc/self/mounts").read_text()
+
+
+def test_a_full_disk_leaves_no_part_of_a_line_in_the_log(runtime: Runtime, tmp_path: Path) -> None:
+    earlier = json.dumps({"msg": "x" * 4060}) + "\n"
+    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=4k", "tmpfs") as small:
+        (small / "log").write_text(earlier)
+        assert "does not exist" in runtime.refusal("--log", small / "log", "--log-format", "json", "state", "nobody")
+        assert (small / "log").read_text() == earlier
 
 
 @pytest.mark.parametrize("command", ["start", "state", "kill", "delete", "pause", "resume", "ps"])
