@@ -17,6 +17,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/ext4_superblock.h"
 #include "base/fd.h"
 #include "base/volume_label.h"
 
@@ -26,7 +27,6 @@ enum {
 	GROUP_INODES = 8192,
 	INODE_BYTES = 256,
 	OVERHEAD_BLOCKS = 2 + GROUP_INODES * INODE_BYTES / BLOCK_BYTES,
-	SUPERBLOCK_OFFSET = 1024,
 	ROOT_INODE = 2,
 	JOURNAL_INODE = 8,
 	LOST_INODE = 11, /* the first that is not reserved */
@@ -43,21 +43,6 @@ enum { COMPAT_JOURNAL = 0x4, COMPAT_XATTR = 0x8, COMPAT_DIR_INDEX = 0x20, COMPAT
 enum { INCOMPAT_FILETYPE = 0x2, INCOMPAT_RECOVER = 0x4, INCOMPAT_EXTENTS = 0x40, INCOMPAT_64BIT = 0x80 };
 enum { ON_ERRORS_GO_ON = 1, ON_ERRORS_READ_ONLY = 2 };
 enum { RO_SPARSE_SUPER = 0x1, RO_LARGE_FILE = 0x2, RO_HUGE_FILE = 0x8, RO_GROUP_CHECKSUM = 0x10, RO_DIR_NLINK = 0x20 };
-
-struct superblock {
-	uint32_t inodes, blocks, reserved_blocks, free_blocks, free_inodes, first_data_block;
-	uint32_t log_block_size, log_cluster_size, group_blocks, group_clusters, group_inodes, times[2];
-	uint16_t mounts, max_mounts, magic, state, on_errors, minor_revision;
-	uint32_t checks[2], creator, revision, reserved_owner, first_inode;
-	uint16_t inode_bytes, group;
-	uint32_t compatible, incompatible, read_only_compatible;
-	uint8_t uuid[16], label[16], unused[88];
-	uint32_t journal_inode, journal_device, last_orphan, hash_seed[4];
-	uint8_t hash_version, unused_too[83];
-	uint32_t blocks_high, more_high[2], extra_inode_bytes, flags, unused_also[58], spare_groups[2];
-};
-_Static_assert(offsetof(struct superblock, hash_version) == 0xfc && offsetof(struct superblock, flags) == 0x160, "");
-_Static_assert(offsetof(struct superblock, spare_groups) == 0x24c, "");
 
 struct descriptor {
 	uint32_t block_bitmap, inode_bitmap, inode_table;
@@ -244,7 +229,7 @@ static int put_directory(const struct layout *layout, uint32_t number)
 
 static int put_superblock(const struct layout *layout)
 {
-	struct superblock super = {
+	struct ext4_superblock super = {
 		.inodes = layout->groups * GROUP_INODES,
 		.blocks = layout->blocks,
 		.free_blocks = layout->blocks,
@@ -278,7 +263,7 @@ static int put_superblock(const struct layout *layout)
 	memcpy(super.uuid, layout->uuid, sizeof(super.uuid));
 	if (layout->journal_blocks)
 		memcpy(super.label, VOLUME_LABEL, sizeof(VOLUME_LABEL));
-	result = put(layout, 0, SUPERBLOCK_OFFSET, &super, sizeof(super));
+	result = put(layout, 0, EXT4_SUPERBLOCK_OFFSET, &super, sizeof(super));
 	if (result < 0 || !layout->spare_group)
 		return result;
 	/* The copy is never brought up to date, so it does not claim to be clean. */
@@ -311,11 +296,10 @@ int ext4_format(int fd, uint64_t size, enum ext4_use use)
 
 bool ext4_examine(int fd, struct ext4_summary *summary)
 {
-	struct superblock super;
+	struct ext4_superblock super;
 	uint64_t blocks;
 
-	if (fd_read_at(fd, &super, sizeof(super), SUPERBLOCK_OFFSET) < 0 || super.magic != EXT4_SUPER_MAGIC ||
-	    super.log_block_size > MAX_LOG_BLOCK_SIZE)
+	if (!ext4_read_superblock(fd, &super) || super.log_block_size > MAX_LOG_BLOCK_SIZE)
 		return false;
 	blocks = super.blocks | (super.incompatible & INCOMPAT_64BIT ? (uint64_t)super.blocks_high << 32 : 0);
 	summary->bytes = blocks * (KIB << super.log_block_size);
