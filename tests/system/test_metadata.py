@@ -92,11 +92,15 @@ def test_its_frames_never_reach_a_tap(guest, route, way):
 
 @pytest.mark.linux
 def test_more_clients_than_connections_are_all_served(guest):
-    guest.run(f'for i in $(seq 16); do {IDLE_CLIENT} & idlers="$idlers $!"; done')
-    guest.run("until [ $(netstat -tn | grep -c ESTABLISHED) = 16 ]; do sleep 0.1; done")
-    answers = guest.run(f"(for i in $(seq 20); do {GET} http://{ADDRESS}/meta/id & done; wait)")
-    assert answers == "i-1" * 20
-    guest.attempt("kill $idlers")  # some have been reset
+    """Twice, 16 clients come at once while 16 silent ones hold every connection. A 17th could rightly replace one of
+    the 16, since a busy host can keep that one from sending its request for two seconds."""
+    for _ in range(2):
+        guest.run("until ! netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done; idlers=")
+        guest.run(f'for i in $(seq 16); do {IDLE_CLIENT} & idlers="$idlers $!"; done')
+        guest.run("until [ $(netstat -tn | grep -c ESTABLISHED) = 16 ]; do sleep 0.1; done")
+        answers = guest.run(f"(for i in $(seq 16); do {GET} http://{ADDRESS}/meta/id & done; wait)")
+        assert answers == "i-1" * 16
+        guest.attempt("kill $idlers")  # some have been reset
 
 
 @pytest.mark.linux
