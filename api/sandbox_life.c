@@ -51,7 +51,8 @@ static bool answer_ready(struct exchange *exchange, struct api_reply *reply)
 	waits[1] = (struct pollfd){ .fd = vmm_sandbox_event_fd(api->sandbox), .events = POLLIN };
 	if (poll(waits, 2, 0) <= 0)
 		return false;
-	if (schema_name_field(vmm_sandbox_check(api->sandbox, &error), &error) < 0)
+	if (schema_name_field(vmm_sandbox_check(api->sandbox, &error), &error) < 0 ||
+	    vmm_sandbox_check_network(api->sandbox, &error) < 0)
 		*reply = encoder_refuse(api->encoder, 500, error.message);
 	else
 		*reply = done;
@@ -76,7 +77,7 @@ static bool answer_save(struct exchange *exchange, struct api_reply *reply)
 	exchange->waits[0] = job_end_event(sync);
 	if (!job_has_ended(sync))
 		return false;
-	if (sync->result < 0)
+	if (sync->result < 0 || vmm_sandbox_check_network(api->sandbox, &sync->error) < 0)
 		*reply = encoder_refuse(api->encoder, 500, sync->error.message);
 	else if (vmm_sandbox_save(api->sandbox, waiter->template_dir, &sync->error) < 0)
 		*reply = encoder_refuse(api->encoder, 400, sync->error.message);

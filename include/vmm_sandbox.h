@@ -143,9 +143,15 @@ int vmm_sandbox_event_fd(const struct vmm_sandbox *sandbox);
 /* Returns 0 while the sandbox works, and afterwards the cause:
  *
  *	-ESHUTDOWN	the guest rebooted or powered off, or the process that owns the sandbox has ended
- *	-EIO		the guest panicked or crashed, its agent did not come up, passt ended, or its disk failed
+ *	-EIO		the guest panicked or crashed, its agent did not come up, or its disk failed
  */
 int vmm_sandbox_check(struct vmm_sandbox *sandbox, struct vmm_error *error);
+
+/* A user network can be lost for good, as when passt is killed. The guest and its jobs then run on without it, so that
+ * vmm_sandbox_stop can still unmount the volumes. From then on the descriptor polls readable, and the check returns a
+ * negative errno. The descriptor is the handle's, and is -1 for any other network and for an attached sandbox. */
+int vmm_sandbox_network_fd(const struct vmm_sandbox *sandbox);
+int vmm_sandbox_check_network(const struct vmm_sandbox *sandbox, struct vmm_error *error);
 
 /* Writes the last lines of the guest's console, with a NUL after them. They can hold any other byte. After a failure
  * they are those that may explain it, or none. */

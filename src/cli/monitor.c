@@ -13,6 +13,7 @@
 #include "api/document.h"
 #include "api/file_use.h"
 #include "api/firecracker.h"
+#include "api/sandbox.h"
 #include "api/server.h"
 #include "base/clock.h"
 #include "base/unix_socket.h"
@@ -240,7 +241,7 @@ static int end_event(void)
 /* A guest may end at once, and the reply that says that it has started is still sent. */
 static void serve_until_the_end(struct server *server)
 {
-	enum { END, STOP, SIGNAL, TORN_LOG, WAIT_COUNT };
+	enum { END, STOP, SIGNAL, NETWORK, TORN_LOG, WAIT_COUNT };
 	struct vmm_error error;
 	bool has_ended = false;
 
@@ -250,6 +251,8 @@ static void serve_until_the_end(struct server *server)
 			[END] = { end_event(), POLLIN, 0 },
 			[STOP] = { api.sandbox_stop ? vmm_sandbox_job_fd(api.sandbox_stop) : -1, POLLIN, 0 },
 			[SIGNAL] = { monitor_sandbox_signal_event(), POLLIN, 0 },
+			[NETWORK] = { api.sandbox && !api.sandbox_stop ? vmm_sandbox_network_fd(api.sandbox) : -1,
+				      POLLIN, 0 },
 			[TORN_LOG] = { logger_mend_event(), POLLIN, 0 },
 		};
 
@@ -258,6 +261,8 @@ static void serve_until_the_end(struct server *server)
 			logger_mend();
 		if (waits[SIGNAL].revents)
 			require(monitor_sandbox_stop(&api, &error), NULL, &error);
+		if (waits[NETWORK].revents)
+			require(sandbox_begin_stop(&api, DEFAULT_GRACE_MS, &error), NULL, &error);
 		has_ended = waits[END].revents || waits[STOP].revents;
 	}
 	require(server_finish(server, &error), NULL, &error);

@@ -15,16 +15,18 @@ struct last_words {
 	char console[4 * KIB];
 };
 
-static const int stop_signals[] = { SIGTERM, SIGINT };
+static const int stop_signals[] = { SIGTERM, SIGINT, SIGHUP };
 static struct sigaction usual_actions[ARRAY_SIZE(stop_signals)];
 static int signal_event = -1;
 
+/* A second signal ends the process, but not SIGHUP: a closing terminal sends it twice, and systemd after SIGTERM. */
 static void on_stop_signal(UNUSED int signal)
 {
+	static const struct sigaction ignore = { .sa_handler = SIG_IGN };
 	int saved = errno;
 
 	for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++)
-		sigaction(stop_signals[i], &usual_actions[i], NULL);
+		sigaction(stop_signals[i], stop_signals[i] == SIGHUP ? &ignore : &usual_actions[i], NULL);
 	fd_signal(signal_event);
 	errno = saved;
 }
@@ -142,15 +144,16 @@ enum process_status monitor_sandbox_conclude(struct api *api)
 	int result = vmm_sandbox_check(api->sandbox, &words.error);
 
 	if (result == -ESHUTDOWN)
-		return STATUS_OK;
-	if (result < 0)
+		result = 0;
+	else if (result < 0)
 		vmm_sandbox_console(api->sandbox, words.console, sizeof(words.console));
 	else
 		result = sandbox_stop_result(api, &words.error);
-	if (!result)
+	if (!result && !vmm_sandbox_check_network(api->sandbox, &words.error))
 		return STATUS_OK;
 	schema_name_field(result, &words.error);
 	encoder_call(api->encoder, report, &words);
-	return vmm_wait(api->vm, 0, &end) == 0 && end.reason != VMM_EXIT_FAILURE ? STATUS_GUEST_CRASHED
-										 : STATUS_FAILURE;
+	if (result < 0 && vmm_wait(api->vm, 0, &end) == 0 && end.reason != VMM_EXIT_FAILURE)
+		return STATUS_GUEST_CRASHED;
+	return STATUS_FAILURE;
 }

@@ -74,6 +74,20 @@ int vmm_sandbox_check(struct vmm_sandbox *sandbox, struct vmm_error *error)
 	return failure_peek(sandbox, &failure) ? failure_explain(&failure, error) : 0;
 }
 
+int vmm_sandbox_network_fd(const struct vmm_sandbox *sandbox)
+{
+	return sandbox->network.lost;
+}
+
+int vmm_sandbox_check_network(const struct vmm_sandbox *sandbox, struct vmm_error *error)
+{
+	int result = sandbox->network.loss;
+
+	if (result < 0 && error)
+		*error = sandbox->network.loss_error;
+	return result;
+}
+
 void vmm_sandbox_console(struct vmm_sandbox *sandbox, char *text, size_t size)
 {
 	struct failure failure;

@@ -28,7 +28,7 @@ static bool allow_nothing(UNUSED void *context, UNUSED const uint8_t *frame, UNU
 void network_init(struct network *network)
 {
 	network->device = (struct vmm_net){ .size = sizeof(network->device), .iface_id = "eth0", .fd = -1 };
-	network->host.routes = network->dead_end = network->passt_log.fd = -1;
+	network->host.routes = network->dead_end = network->passt_log.fd = network->lost = -1;
 }
 
 int network_open(struct network *network, const struct vmm_sandbox_options *options, struct vmm_error *error)
@@ -57,10 +57,20 @@ int network_open(struct network *network, const struct vmm_sandbox_options *opti
 	return 0;
 }
 
+void network_lose(struct network *network, int result, const struct vmm_error *error)
+{
+	if (network->loss)
+		return;
+	network->loss_error = *error;
+	network->loss = result;
+	fd_signal(network->lost);
+}
+
 void network_close(struct network *network)
 {
 	fd_close(&network->device.fd);
 	fd_close(&network->dead_end);
 	fd_close(&network->host.routes);
+	fd_close(&network->lost);
 	passt_reap(network);
 }

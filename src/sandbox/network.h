@@ -10,6 +10,9 @@ struct network {
 	int dead_end;          /* the far end of an interface that leads nowhere, or -1 */
 	pid_t passt;           /* or 0 */
 	struct tail passt_log; /* it ends when passt does */
+	int lost;              /* an eventfd that is never read, or -1 */
+	_Atomic int loss;      /* a negative errno, once loss_error is set */
+	struct vmm_error loss_error;
 	struct host_network host;
 	struct net_settings settings;
 	struct filter filter;
@@ -20,6 +23,9 @@ void network_init(struct network *network);
 
 /* It may start passt, so it comes before any seccomp filter. passt ends when the VM does, however that happens. */
 int network_open(struct network *network, const struct vmm_sandbox_options *options, struct vmm_error *error);
+
+/* Tells the sandbox's owner that a user network is gone for good. The first cause stays. Supervisor only. */
+void network_lose(struct network *network, int result, const struct vmm_error *error);
 
 /* Call it after the VM has been destroyed. */
 void network_close(struct network *network);

@@ -190,6 +190,9 @@ int passt_start(struct network *network, const char *program, struct vmm_error *
 
 	if (result < 0)
 		return result;
+	network->lost = fd_event(error);
+	if (network->lost < 0)
+		return network->lost;
 	choose_addresses(network);
 	filter_init(&network->filter, &network->settings, &network->host, &network->guest);
 	network->device.inspect = filter_inspect;

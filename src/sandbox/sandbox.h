@@ -3,10 +3,12 @@
  *
  *	booting	--prepare job-->  ready  --vmm_sandbox_destroy-->  gone
  *	   |			    |
- *	   +------> failed <--------+	the guest ends, its disk fails, passt ends, or the prepare job fails
+ *	   +------> failed <--------+	the guest ends, its disk fails, or the prepare job fails
  *
  * Jobs that start while it boots wait for the descriptor `ready`. A failure is one message on the socket `failure`.
  * Everybody peeks at that message and nobody takes it, so every job sees it, in this process or an attached one.
+ *
+ * The loss of a user network is no such failure: the guest is sound, and its owner can still stop it in order.
  */
 #pragma once
 

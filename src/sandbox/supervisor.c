@@ -62,9 +62,11 @@ static void supervise(struct thread *thread)
 		if (fds[CONSOLE].revents)
 			read_console(sandbox);
 		if (fds[PASST].revents && !tail_read(&network->passt_log))
-			failure_raise(sandbox, passt_blame(network, "passt has ended", &error), &error, false);
-		if (fds[ROUTES].revents && (result = host_follow_routes(&network->host, &error)) < 0)
-			failure_raise(sandbox, result, &error, false);
+			network_lose(network, passt_blame(network, "passt has ended", &error), &error);
+		if (fds[ROUTES].revents && (result = host_follow_routes(&network->host, &error)) < 0) {
+			network_lose(network, result, &error);
+			fds[ROUTES].fd = -1;
+		}
 		if (fds[VM_END].revents) {
 			report_end(sandbox);
 			fds[VM_END].fd = -1;

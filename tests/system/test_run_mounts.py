@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -11,29 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import GUEST, TIMEOUT, VMM, mounted, sh, wait_until
+from harness import GUEST, VMM, mounted, sh
 from harness.host import NOBODY, nobody_with_kvm
-from harness.process import open_files, status
 from harness.run import call, output, private_names, read_until, refusal, started
 from harness.store import Store
 from manual import example
-from sandboxes import listed
+from volumes import assert_clean, read
 
 SMALL = ("--memory", "64M")
-
-
-def superblock(volume: Path) -> dict[str, str]:
-    return dict(re.findall(r"^([^:\n]+):\s+(.*)$", sh("dumpe2fs", "-h", volume), re.MULTILINE))
-
-
-def assert_clean(volume: Path) -> None:
-    features = superblock(volume)["Filesystem features"].split()
-    assert "has_journal" in features and "needs_recovery" not in features
-    assert "? no" not in sh("e2fsck", "-fn", volume)
-
-
-def read(volume: Path, name: str) -> str:
-    return sh("debugfs", "-R", f"cat {name}", volume)
 
 
 @pytest.fixture(scope="module")
@@ -162,35 +146,6 @@ def test_a_clone_has_only_the_shares_that_it_names(tmp_path):
 
 
 @pytest.mark.linux
-def test_a_volume_is_clean_after_every_orderly_end_and_keeps_what_was_synced_after_a_kill(template, tmp_path):
-    volume = tmp_path / "data.img"
-    run = ["run", "--template", template, "--disk", f"{volume}:/work:size=64M"]
-    reader = ["run", "--template", template, "--disk", f"{volume}:/work:ro"]
-    assert call(*run, "missing").returncode == 127
-    assert_clean(volume)
-    with started(*run, "sh", "-c", "echo signal >>log; echo up; sleep 99") as process:
-        read_until(process.stdout.fileno(), b"up\n")
-        assert "is in use" in refusal(*run, "true") and "is in use" in refusal(*reader, "true")
-        process.terminate()
-        assert process.wait() == 143
-    assert_clean(volume)
-    with private_names():
-        output(*run, "-d", "--name", "db")
-        # The mount is also elsewhere, and the kernel keeps a file on it open for writing.
-        output(
-            "exec", "db", "sh", "-c", "echo stop >>log; mount --bind . /mnt; head -c 9999 /dev/zero >a; losetup -f a"
-        )
-        output("stop", "db")
-    assert_clean(volume)
-    with started(*run, "sh", "-c", "echo kill >>log; sync log; echo up; sleep 99") as process:
-        read_until(process.stdout.fileno(), b"up\n")
-    assert "not unmounted cleanly" in refusal(*reader, "true")
-    assert call(*run, "--timeout", 2, "sleep", 999).returncode == 124
-    assert_clean(volume)
-    assert output(*reader, "sh", "-c", "cat log; ! touch log 2>/dev/null").split() == ["signal", "stop", "kill"]
-
-
-@pytest.mark.linux
 def test_the_api_has_both_and_unmounts_at_sigterm(template, spawn, tmp_path):
     (tmp_path / "name").write_text("shared")
     share = {"host_path": str(tmp_path / "name"), "guest_path": "/name", "read_only": True}
@@ -244,52 +199,6 @@ def test_a_volume_is_no_destination_and_one_in_use_is_spared_whoever_made_it(tem
     # At rest it is a file like any other, such as a build's earlier result.
     output(*run, "--copy-out", "/etc/hostname:foreign.img", "true", cwd=tmp_path)
     assert (tmp_path / "foreign.img").stat().st_size < 100
-
-
-@pytest.mark.linux
-@pytest.mark.parametrize("where", ["/mnt", "/data/mnt"])
-def test_a_filesystem_in_a_file_on_a_volume_is_written_too(template, tmp_path, where):
-    (tmp_path / "tree/mnt").mkdir(parents=True)
-    sh("/sbin/mke2fs", "-q", "-t", "ext4", tmp_path / "tree/inner.img", "4M")
-    sh("/sbin/mke2fs", "-q", "-t", "ext4", "-d", tmp_path / "tree", tmp_path / "v.img", "16M")
-    run = ["run", "--template", template, "--disk", f"{tmp_path}/v.img:/data", "sh", "-ec"]
-    output(*run, f"mount -o loop /data/inner.img {where}; echo kept >{where}/file")
-    assert_clean(tmp_path / "v.img")
-    assert output(*run, "mount -o loop /data/inner.img /mnt; cat /mnt/file") == "kept\n"
-
-
-@pytest.mark.linux
-def test_wait_returns_when_the_volume_of_a_job_is_written(template, tmp_path):
-    job = ["sh", "-c", "until [ -e /go ]; do sleep .1; done; head -c 2000000 /dev/zero >file"]
-    with private_names(), mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=1M", "tmpfs") as small:
-        for name, folder, expected in ("roomy", tmp_path, 0), ("full", small, 125):
-            output("run", "--template", template, "-d", "--rm", "--name", name, "--disk", f"{folder}/v.img:/work", *job)
-            with started("wait", name) as waiter:
-                wait_until(lambda: any(name in path for path in open_files(waiter.pid).values()), "vmm wait")  # noqa: B023
-                call("exec", name, "touch", "/go")
-                assert waiter.wait(TIMEOUT) == expected
-            if not expected:
-                with open(folder / "v.img") as volume:
-                    fcntl.flock(volume, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                assert_clean(folder / "v.img")
-
-
-@pytest.mark.linux
-def test_the_first_signal_does_not_cut_short_a_job_that_is_ending(template, tmp_path):
-    lingering = "trap 'touch /host/ending' TERM; touch /up; until [ -e /host/go ]; do sleep .1; done; echo last >file"
-    job = ["sh", "-c", f"({lingering}) & until [ -e /up ]; do sleep .1; done"]
-    mounts = ["--disk", f"{tmp_path}/v.img:/work:size=16M", "-v", f"{tmp_path}/host:/host"]
-    (tmp_path / "host").mkdir()
-    with private_names():
-        output("run", "--template", template, "-d", "--rm", "--name", "job", "--grace", TIMEOUT, *mounts, *job)
-        wait_until((tmp_path / "host/ending").exists, "the job's end to begin")
-        pid = listed()["job"]["pid"]
-        os.kill(pid, signal.SIGTERM)
-        wait_until(lambda: not int(status(pid)["ShdPnd"][0], 16), "the signal to be taken")
-        (tmp_path / "host/go").touch()
-        wait_until(lambda: not listed(), "the VM's end")
-        assert not listed("--all")
-    assert read(tmp_path / "v.img", "file") == "last\n"
 
 
 @pytest.mark.linux

@@ -143,8 +143,9 @@ static int start_command(struct session *session)
 static void note_exit(struct session *session)
 {
 	struct vmm_outcome outcome = { .size = sizeof(outcome) };
-	/* With --rm, `vmm wait` also waits for the volumes to be written. */
-	bool is_done = !session->options.remove || !session->options.disks.has_writable;
+	/* With --rm, `vmm wait` also waits for the volumes to be written; and after a failure, for its cause. */
+	bool is_done = (!session->options.remove || !session->options.disks.has_writable) &&
+		       session->watch.status != VMM_STATUS_FAILED;
 	struct record_cause cause = { 0 };
 	int result = vmm_sandbox_wait(session->watch.command, 0, &outcome, &session->error);
 
@@ -160,7 +161,8 @@ static void note_exit(struct session *session)
 	listener_note(&session->listener, is_done ? RECORD_EXITED : RECORD_RUNNING, (int)outcome.status);
 }
 
-/* A second signal cuts it short. */
+/* The watch's status says why: 0 for --rm, a signal, --timeout, or a failure for a lost network. A second signal cuts
+ * it short. */
 static int stop(struct session *session)
 {
 	struct watch *watch = &session->watch;
@@ -172,14 +174,12 @@ static int stop(struct session *session)
 
 	session->listener.sandbox = NULL;
 	watch->timeout_end = UINT64_MAX;
-	if (status == VMM_STATUS_TIMED_OUT)
+	watch->network = -1;
+	if (status == VMM_STATUS_TIMED_OUT || status == VMM_STATUS_FAILED)
 		listener_note(&session->listener, session->listener.record.header.state, status);
 	result = vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, &session->error);
 	if (!result)
-		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline);
-	/* --rm began this, so that was only the first signal. */
-	if (result == -ECANCELED && !status)
-		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, deadline);
+		result = watch_wait_for_stop(watch, job, deadline);
 	if (!result && watch->command && !watch_wait(watch, vmm_sandbox_job_fd(watch->command), -1, deadline))
 		note_exit(session);
 	if (result == -ETIME || result == -ECANCELED)
@@ -188,6 +188,8 @@ static int stop(struct session *session)
 		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
 	if (result < 0 && has_volumes)
 		return session_note_failure(session, result);
+	if (status == VMM_STATUS_FAILED)
+		return session_note_failure(session, vmm_sandbox_check_network(session->sandbox, &session->error));
 	listener_note(&session->listener, RECORD_ENDED,
 		      *session->options.command || session->listener.has_command ? status : 0);
 	return status;

@@ -24,8 +24,19 @@ static void report_console(struct session *session)
 	logger_report_console(text);
 }
 
+/* Takes the status so far, and returns the new one. */
+static int report_lost_network(struct session *session, int status)
+{
+	if (!session->sandbox || !vmm_sandbox_check_network(session->sandbox, &session->error))
+		return status;
+	run_report(&session->error);
+	return status == VMM_STATUS_TIMED_OUT ? status : VMM_STATUS_FAILED;
+}
+
 int session_fail(struct session *session, int result, const struct vmm_outcome *outcome)
 {
+	if (result == -ECANCELED && session->watch.phase == PHASE_PREPARING)
+		return report_lost_network(session, session->watch.status);
 	if (result == -ECANCELED)
 		return session->watch.status;
 	run_report(&session->error);
@@ -142,6 +153,7 @@ int session_create(struct session *session)
 		return session_fail(session, result, NULL);
 
 	session->has_run = true;
+	session->watch.network = vmm_sandbox_network_fd(session->sandbox);
 	machine = vmm_get_config(vmm_sandbox_vm(session->sandbox))->machine;
 	session->listener.record.header.cpus = machine->vcpu_count;
 	session->listener.record.header.memory_mib = machine->mem_size_mib;
@@ -202,7 +214,8 @@ int session_note_failure(struct session *session, int result)
 	struct record_cause cause = { 0 };
 
 	snprintf(cause.message, sizeof(cause.message), "%s", session->error.message);
-	vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
+	if (vmm_sandbox_check(session->sandbox, NULL) || !vmm_sandbox_check_network(session->sandbox, NULL))
+		vmm_sandbox_console(session->sandbox, cause.console, sizeof(cause.console));
 	record_set_cause(&session->listener.record, &cause);
 	/* The command's success is void if what it wrote may be lost. */
 	if (!session->listener.record.header.status && session->options.disks.has_writable)
@@ -232,7 +245,7 @@ int session_unmount(struct session *session, int status)
 	result = vmm_sandbox_stop(session->sandbox, (uint32_t)min_u64(grace_ns / NS_PER_MS, INT32_MAX), &job,
 				  &session->error);
 	if (!result)
-		result = watch_wait(watch, vmm_sandbox_job_fd(job), -1, now + grace_ns + SESSION_UNMOUNT_WAIT_NS);
+		result = watch_wait_for_stop(watch, job, now + grace_ns + SESSION_UNMOUNT_WAIT_NS);
 	if (!result)
 		result = vmm_sandbox_wait(job, 0, NULL, &session->error);
 	if (result == -ETIME || result == -ECANCELED) {
@@ -319,5 +332,5 @@ int session_run(struct session *session)
 		return session_fail(session, result, &outcome);
 	if (outcome.out_of_memory)
 		logger_report(SESSION_OUT_OF_MEMORY);
-	return session_copy_out(session, (int)outcome.status);
+	return report_lost_network(session, session_copy_out(session, (int)outcome.status));
 }

@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "cli/process.h"
 
-enum { FIRST, SECOND, SIGNALS, LISTENER };
+enum { FIRST, SECOND, SIGNALS, NETWORK, LISTENER };
 
 int watch_open(struct watch *watch, const struct run_options *options, struct listener *listener,
 	       void (*cleanup)(int signal), struct vmm_error *error)
@@ -17,6 +17,7 @@ int watch_open(struct watch *watch, const struct run_options *options, struct li
 	sigset_t set;
 
 	*watch = (struct watch){ .listener = listener,
+				 .network = -1,
 				 .timeout_end = options->timeout_ns ? clock_now() + options->timeout_ns : UINT64_MAX,
 				 .grace_ns = options->grace_ns };
 	sigemptyset(&set);
@@ -64,6 +65,14 @@ static int give_up(struct watch *watch, int status)
 	return -ECANCELED;
 }
 
+static int begin_end(struct watch *watch, int signal, int status)
+{
+	watch->network = -1;
+	if (watch->phase != PHASE_COMMAND)
+		return give_up(watch, status);
+	return vmm_sandbox_terminate(watch->command, signal, watch_grace_ms(watch), NULL);
+}
+
 static int take_signal(struct watch *watch)
 {
 	struct signalfd_siginfo info;
@@ -78,12 +87,15 @@ static int take_signal(struct watch *watch)
 		vmm_sandbox_signal(watch->command, number, NULL);
 	if (number == SIGWINCH || number == SIGUSR1 || number == SIGUSR2)
 		return 0;
+	/* Only a second signal cuts a stop short, but a closing terminal sends this twice, and systemd after SIGTERM.
+	 */
+	if (number == SIGHUP && watch->stop_signals)
+		return 0;
+	watch->stop_signals++;
 	/* `vmm stop --grace` sends its value along. */
 	if (number == SIGTERM && info.ssi_code == SI_QUEUE && info.ssi_int >= 0)
 		watch->grace_ns = (uint64_t)info.ssi_int * NS_PER_MS;
-	if (watch->phase != PHASE_COMMAND)
-		return give_up(watch, VMM_STATUS_SIGNALLED + number);
-	return vmm_sandbox_terminate(watch->command, number, watch_grace_ms(watch), NULL);
+	return begin_end(watch, number, VMM_STATUS_SIGNALLED + number);
 }
 
 static uint64_t own_deadline(const struct watch *watch)
@@ -112,6 +124,7 @@ int watch_wait(struct watch *watch, int first, int second, uint64_t deadline)
 			[FIRST] = { first, POLLIN, 0 },
 			[SECOND] = { second, POLLIN, 0 },
 			[SIGNALS] = { watch->signals, POLLIN, 0 },
+			[NETWORK] = { watch->phase == PHASE_FINISHING ? -1 : watch->network, POLLIN, 0 },
 		};
 		uint64_t next = min_u64(deadline, own_deadline(watch));
 		struct timespec timeout = clock_timespec(next - min_u64(next, clock_now()));
@@ -121,6 +134,8 @@ int watch_wait(struct watch *watch, int first, int second, uint64_t deadline)
 		listener_serve(watch->listener, fds + LISTENER);
 		if (fds[SIGNALS].revents)
 			result = take_signal(watch);
+		else if (fds[NETWORK].revents)
+			result = begin_end(watch, SIGTERM, VMM_STATUS_FAILED);
 		else if (fds[FIRST].revents || fds[SECOND].revents)
 			return fds[FIRST].revents ? FIRST : SECOND;
 		else if (clock_now() >= own_deadline(watch))
@@ -141,5 +156,14 @@ int watch_job(struct watch *watch, struct vmm_job *job, struct vmm_outcome *outc
 	if (watch->command == job)
 		watch->command = NULL;
 	vmm_sandbox_release(job);
+	return result;
+}
+
+int watch_wait_for_stop(struct watch *watch, struct vmm_job *stop, uint64_t deadline)
+{
+	int result = watch_wait(watch, vmm_sandbox_job_fd(stop), -1, deadline);
+
+	if (result == -ECANCELED && watch->stop_signals == 1)
+		result = watch_wait(watch, vmm_sandbox_job_fd(stop), -1, deadline);
 	return result;
 }

@@ -6,6 +6,7 @@
  *	PHASE_COMMAND		goes to the command, with a grace	is the library's to keep
  *	PHASE_FINISHING		gives up at once			starts the grace period, and then gives up
  *
+ * The loss of the network acts as SIGTERM does, unless the run is ending already.
  * SIGUSR1 and SIGUSR2 go to the command if there is one, and are otherwise ignored.
  */
 #pragma once
@@ -20,10 +21,12 @@ struct watch {
 	struct vmm_job *command; /* or NULL */
 	enum watch_phase phase;
 	int signals;
-	uint64_t timeout_end; /* UINT64_MAX for none */
-	uint64_t grace_end;   /* 0 unless the grace period has begun */
-	uint64_t grace_ns;    /* `vmm stop` can change it */
-	int status;           /* after -ECANCELED: the exit status that says why */
+	int network;           /* from vmm_sandbox_network_fd, or -1 */
+	uint64_t timeout_end;  /* UINT64_MAX for none */
+	uint64_t grace_end;    /* 0 unless the grace period has begun */
+	uint64_t grace_ns;     /* `vmm stop` can change it */
+	uint32_t stop_signals; /* how many have come */
+	int status;            /* after -ECANCELED: the exit status that says why */
 };
 
 /* Takes over the process's signals. Call it before there are threads. cleanup is as for process_catch_signals. */
@@ -33,6 +36,9 @@ int watch_open(struct watch *watch, const struct run_options *options, struct li
 /* Waits until one of two descriptors is readable, and returns which: 0 or 1. Either may be -1. Returns -ECANCELED once
  * it has given up, and -ETIME at the deadline, which may be UINT64_MAX. */
 int watch_wait(struct watch *watch, int first, int second, uint64_t deadline);
+
+/* The same for the job that stops the sandbox, which only the run's second signal cuts short. */
+int watch_wait_for_stop(struct watch *watch, struct vmm_job *stop, uint64_t deadline);
 
 /* Waits for a job and releases it. Returns as vmm_sandbox_wait does, or -ECANCELED. */
 int watch_job(struct watch *watch, struct vmm_job *job, struct vmm_outcome *outcome, struct vmm_error *error);

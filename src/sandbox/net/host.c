@@ -71,8 +71,12 @@ static int list_routes(struct host_network *host, struct vmm_error *error)
 
 int host_follow_routes(struct host_network *host, struct vmm_error *error)
 {
-	/* Some news was lost. */
-	return netlink_receive(host->routes, note_route, host) == -ENOBUFS ? list_routes(host, error) : 0;
+	/* ENOBUFS says that some news was lost. */
+	int result = netlink_receive(host->routes, note_route, host) == -ENOBUFS ? list_routes(host, error) : 0;
+
+	if (result < 0)
+		host->range_count = HOST_MAX_RANGES;
+	return result;
 }
 
 static void note_resolver(struct host_network *host, char *line)

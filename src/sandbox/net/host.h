@@ -22,7 +22,7 @@ struct host_network {
 /* Takes a zeroed struct. The caller closes routes, even after a failure. */
 int host_open(struct host_network *host, struct vmm_error *error);
 
-/* Call it when routes is readable. */
+/* Call it when routes is readable. After a failure, every address counts as the host's. */
 int host_follow_routes(struct host_network *host, struct vmm_error *error);
 
 /* Adds addresses that are the host's own. After more than fit, every address counts as the host's. */
