@@ -30,33 +30,51 @@ fetch_qemu_10() {
 	rm -r "$1/work"
 }
 
-# Once QEMU has injected an interrupt into a guest, it leaves the vector noted as an exception that is due. When it counts,
-# the next timer delivers that again, even with interrupts off, and sooner or later the guest's kernel deadlocks.
-# This makes a copy of the executable without that one store, which is in helper_vmrun.
+# Faults in QEMU's emulation of SVM. Each is mended by a Perl substitution that changes one instruction.
+# shellcheck disable=SC2016 # Perl expands $1
+declare -A mend_for=(
+	# Once it has injected an interrupt into a guest, helper_vmrun leaves the vector noted as an exception that is due.
+	# When QEMU counts, the next timer delivers that again, even with interrupts off, and sooner or later the guest's
+	# kernel deadlocks. This removes the store.
+	[repeat]='s/\x89\xb3..\xff\xff(?=\xc7\x83..\0{6}\x48\xc7\x83..\0\0\xff{4}\xf6\x05.{5}\x0f\x85.{4}\xba\x01\0\0\0)/"\x90" x 6/gse'
+	# Whichever processor loads its FPU's state, cpu_clear_ignne clears a bit in a word of the first one's, with no
+	# lock. That word also says whether nested paging is on. So a guest runs on its host's memory, or is given its
+	# host's registers and stalls. The bit serves only DOS, and this leaves it alone.
+	[fpu]='s/\x81\xa0..\0\0\x7f\xff{3}(?=\x48\x83\xc4\x08)/"\x90" x 10/gse'
+	# helper_vmrun notes a virtual interrupt with no lock, and so can wipe out a real one that another thread has just
+	# noted. This makes it a locked OR of one byte.
+	[wipe]='s/\x81\x8b(..\xff\xff)\0\x01\0\0/"\xf0\x80\x8b" . pack("l", unpack("l", $1) + 1) . "\x01\x90\x90"/gse'
+)
+
+# mend_qemu EXECUTABLE SUBSTITUTIONS FOLDER
 mend_qemu() {
-	local store='\x89\xb3..\xff\xff' next='\xc7\x83..\0{6}\x48\xc7\x83..\0\0\xff{4}\xf6\x05.{5}\x0f\x85.{4}\xba\x01\0\0\0'
-	mkdir "$1/bin"
-	ln -s /usr/lib /usr/share "$1"
-	perl -0777 -pe "s/$store(?=$next)/chr(0x90) x 6/gse == 1 or exit 1" "$(command -v qemu-system-x86_64)" >"$1/bin/qemu-system-x86_64" ||
-		die "--counting needs the QEMU of Debian 12 or 13"
-	chmod +x "$1/bin/qemu-system-x86_64"
+	mkdir "$3/bin"
+	ln -s "${1%/bin/*}"/{lib,share} "$3"
+	perl -0777 -pe "$2" "$1" >"$3/bin/qemu-system-x86_64" || die "cannot mend $1; the QEMU of Debian 12 or 13 is expected"
+	chmod +x "$3/bin/qemu-system-x86_64"
+}
+
+# use_mended EXECUTABLE FAULT...: adds to the array `qemu` a copy of the executable without these faults.
+use_mended() {
+	local fault substitutions='' name
+	for fault in "${@:2}"; do substitutions+="${mend_for[$fault]} == 1 or exit 1;"; done
+	name=qemu-mended-$({ stat -c '%n %s %Y' "$1" && echo "$substitutions"; } | digest)
+	cached "$name" mend_qemu "$1" "$substitutions"
+	qemu+=("$cache/$name/bin/qemu-system-x86_64")
 }
 
 # With two processors and Linux guests, QEMU 7.2 crashes the kernel (threaded) or stalls the guests (round-robin).
 choose_qemu() {
-	local root=$cache/qemu-10/usr libraries=$cache/qemu-10/usr/lib/x86_64-linux-gnu mended
+	local root=$cache/qemu-10/usr libraries=$cache/qemu-10/usr/lib/x86_64-linux-gnu
 	if [ "$processors" = 1 ]; then
 		need qemu-system-x86_64
-		qemu=(qemu-system-x86_64)
-		if $counting; then
-			mended=qemu-mended-$({ qemu-system-x86_64 --version && declare -f mend_qemu; } | digest)
-			cached "$mended" mend_qemu
-			qemu=("$cache/$mended/bin/qemu-system-x86_64")
-		fi
+		qemu=()
+		if $counting; then use_mended "$(command -v qemu-system-x86_64)" repeat; else qemu=(qemu-system-x86_64); fi
 	else
 		cached qemu-10 fetch_qemu_10
-		qemu=(env "QEMU_MODULE_DIR=$libraries/qemu" "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries"
-			"$root/bin/qemu-system-x86_64" -L "$root/share/qemu" -L "$root/share/seabios")
+		qemu=(env "QEMU_MODULE_DIR=$libraries/qemu" "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries")
+		use_mended "$root/bin/qemu-system-x86_64" repeat fpu wipe
+		qemu+=(-L "$root/share/qemu" -L "$root/share/seabios")
 	fi
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import Linux, drive, linux_config, wait_until
+from harness import Linux, drive, linux_config, small_config, wait_until
 from harness.run import output
 from snapshots import StateFile
 
@@ -89,3 +89,11 @@ def test_a_clone_starts_where_its_template_stopped(tmp_path):
     output("template", "--memory", "64M", "--cpus", "2", tmp_path / "template", "--", "sh", "-c", "echo warm >/kept")
     script = "echo clone >>/kept; cat /kept; nproc"
     assert output("run", "--template", tmp_path / "template", "sh", "-c", script) == "warm\nclone\n2\n"
+
+
+@pytest.mark.only_on("amd-smp")
+def test_the_processors_of_a_bed_leave_each_other_alone(spawn):
+    """See mend_for in scripts/emulated-host-qemu.sh."""
+    spawn(small_config("neighbour", "", memory=32), prefix=["taskset", "2"]).expect("started\n")
+    busy = spawn(small_config("neighbour", "exits=20000", memory=32), prefix=["taskset", "1"])
+    assert busy.finish() == "started\ndone\n"

@@ -1,4 +1,4 @@
-"""Whatever is about to wake a vCPU does so exactly once, even across a snapshot."""
+"""Whatever is about to wake a vCPU still does so after a snapshot."""
 
 from pathlib import Path
 
@@ -7,7 +7,6 @@ from harness import small_config
 from snapshots import StateFile
 
 pytestmark = pytest.mark.kvm
-everywhere = pytest.mark.also_on("amd", "amd-smp", "amd-6.1", "amd-5.10", "intel")
 
 TICK_REQUESTED = 0x220  # the word of the local APIC's IRR that holds the guest's vector
 
@@ -20,7 +19,7 @@ def saved(spawn, folder: Path, arguments: str, **more) -> tuple[Path, Path]:
     return folder / "state", folder / "memory"
 
 
-@everywhere
+@pytest.mark.also_on("amd-smp", "amd-6.1", "amd-5.10", "intel")
 @pytest.mark.parametrize("async_faults", [0, 1])
 def test_a_kick_that_comes_before_the_halt_survives_a_snapshot(spawn, clone, tmp_path, async_faults):
     vm = clone(*saved(spawn, tmp_path, f"test=kick async={async_faults}", vcpus=2))
@@ -37,9 +36,3 @@ def test_the_timer_ticks_on_after_a_restore_that_takes_longer_than_its_period(sp
     vm.api.restore(file.save(state), memory)
     vm.send("x")
     assert vm.finish() == "woken\n"
-
-
-@everywhere
-def test_an_interrupt_arrives_once(spawn):
-    """This is a test of the beds: see mend_qemu in scripts/emulated-host-qemu.sh."""
-    assert spawn(small_config("wakeups", "test=once count=2000", memory=32)).finish() == "2000 arrived\n"

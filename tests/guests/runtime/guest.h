@@ -46,8 +46,6 @@ uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument);
 extern volatile uint64_t guest_interrupts;
 /* Turns the local APIC on and the PIC off, and has one of the IOAPIC's lines counted. */
 void interrupt_enable(unsigned line);
-/* Puts a function with the attribute "interrupt" in the place of the one that counts and acknowledges. */
-void interrupt_handle(uintptr_t handler);
 /* Halts until an interrupt arrives. */
 void interrupt_wait(void);
 /* Takes the interrupts that are pending, without waiting. */

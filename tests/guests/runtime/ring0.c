@@ -20,26 +20,23 @@ uint64_t guest_call(uint64_t argument, uint64_t (*function)(uint64_t));
 void guest_call_gate(void);
 void guest_interrupt_gate(void);
 
-static void set_gate(unsigned vector, uintptr_t address)
+static void set_gate(unsigned vector, void (*handler)(void))
 {
+	uintptr_t address = (uintptr_t)handler;
+
 	guest_idt[vector] =
 		(struct gate){ (uint16_t)address, KERNEL_CODE, INTERRUPT_GATE, (uint16_t)(address >> 16), 0 };
 }
 
 uint64_t in_ring0(uint64_t (*function)(uint64_t), uint64_t argument)
 {
-	set_gate(DIVIDE_ERROR, (uintptr_t)guest_call_gate);
+	set_gate(DIVIDE_ERROR, guest_call_gate);
 	return guest_call(argument, function);
-}
-
-void interrupt_handle(uintptr_t handler)
-{
-	set_gate(GUEST_VECTOR, handler);
 }
 
 void interrupt_enable(unsigned line)
 {
-	interrupt_handle((uintptr_t)guest_interrupt_gate);
+	set_gate(GUEST_VECTOR, guest_interrupt_gate);
 	out8(PIC_MASTER_MASK, 0xff);
 	out8(PIC_SLAVE_MASK, 0xff);
 	*LAPIC_SPURIOUS = 0x1ff;
