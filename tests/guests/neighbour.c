@@ -9,8 +9,9 @@ void guest_main(void)
 	uint32_t environment[7];
 
 	print("started\n");
-	while (!exits)
-		__asm__ volatile("fnstenv %0; fldenv %0" : "=m"(environment));
+	if (!exits)
+		for (;;)
+			__asm__ volatile("fnstenv %0; fldenv %0" : "=m"(environment));
 	while (exits--)
 		in8(PIC_MASK);
 	print("done\n");
