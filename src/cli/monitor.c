@@ -243,7 +243,7 @@ static void serve_until_the_end(struct server *server)
 {
 	enum { END, STOP, SIGNAL, NETWORK, TORN_LOG, WAIT_COUNT };
 	struct vmm_error error;
-	bool has_ended = false;
+	bool has_ended = false, has_shed = false;
 
 	while (!has_ended) {
 		int timeout = metrics_tick(&api);
@@ -256,6 +256,10 @@ static void serve_until_the_end(struct server *server)
 			[TORN_LOG] = { logger_mend_event(), POLLIN, 0 },
 		};
 
+		if (!has_shed && api_started(&api)) {
+			process_shed_memory();
+			has_shed = true;
+		}
 		require(server_turn(server, waits, WAIT_COUNT, timeout, &error), NULL, &error);
 		if (waits[TORN_LOG].revents && eventfd_read(waits[TORN_LOG].fd, &(eventfd_t){ 0 }) == 0)
 			logger_mend();

@@ -6,9 +6,11 @@
 #include "cli/process.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,6 +23,7 @@
 
 #define END_SIGNAL (VMM_SIGNAL - 1)
 #define CLEANUP_WAIT_NS (2 * NS_PER_S)
+#define SHED_STACK_BYTES (64 * KIB)
 #define FILE_SIZE_STATUS 151
 #define BY_SIGNAL (-1) /* in place of a status */
 
@@ -71,6 +74,15 @@ void process_raise_descriptor_limit(void)
 		files.rlim_cur = files.rlim_max;
 		setrlimit(RLIMIT_NOFILE, &files);
 	}
+}
+
+void process_shed_memory(void)
+{
+	/* The margin is for this frame and for madvise's. */
+	uintptr_t unused_end = align_down((uintptr_t)__builtin_frame_address(0) - KIB, PAGE_BYTES);
+
+	malloc_trim(0);
+	(void)madvise((void *)(unused_end - SHED_STACK_BYTES), SHED_STACK_BYTES, MADV_DONTNEED);
 }
 
 static void clean_up(int signal)

@@ -18,6 +18,9 @@ void process_open_standard_streams(void);
 /* Raises it to the hard limit. Each vsock connection takes a descriptor, and a share keeps files open for its guest. */
 void process_raise_descriptor_limit(void);
 
+/* Gives back the pages of the heap and the stack that only the start needed. Main thread only. */
+void process_shed_memory(void);
+
 /*
  * Call it on the main thread, before there is another. It ignores SIGPIPE and catches the signals that end a process.
  * Those for which Firecracker has an exit status give that status and a message; the others still end the process by

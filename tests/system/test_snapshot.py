@@ -12,7 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import VMM, Api, Vmm, drive, mounted, sh, small_config
+from harness import VMM, Api, Vmm, drive, mounted, sh, small_config, wait_until
 from snapshots import (
     MIB,
     StateFile,
@@ -27,6 +27,7 @@ from snapshots import (
 )
 
 SET_BYTES = 64 * 4096
+POLL = "7"  # the system call
 
 
 @pytest.fixture(scope="module")
@@ -277,6 +278,19 @@ def test_a_recorded_working_set_is_prefetched(spawn, clone, template, tmp_path):
     asked = {offset for start, size in calls for offset in range(int(start), int(start) + int(size), 4096)}
     assert asked >= {20 * MIB + 4096 + 65536 * block for block in range(64)}
     assert len(asked) * 4096 < 8 * MIB
+
+
+@pytest.mark.kvm
+def test_an_idle_clone_keeps_no_stack_that_only_its_start_used(clone, template):
+    vm = clone(*template)
+
+    def kib_beneath_the_stack_pointer() -> int:
+        call = Path(f"/proc/{vm.pid}/syscall").read_text().split()
+        smaps = Path(f"/proc/{vm.pid}/smaps").read_text()
+        end, held = re.search(r"(?s)-(\w+) [^\n]*\[stack\].*?Anonymous: +(\d+)", smaps).groups()
+        return int(held) - (int(end, 16) - int(call[-2], 16)) // 1024 if call[0] == POLL else MIB
+
+    wait_until(lambda: kib_beneath_the_stack_pointer() <= 8, lambda: f"{kib_beneath_the_stack_pointer()} KiB to go")
 
 
 def mapped_pages(vm: Vmm, memory: Path) -> dict[str, int]:
