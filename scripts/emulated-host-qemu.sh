@@ -50,14 +50,14 @@ declare -A mend_for=(
 mend_qemu() {
 	mkdir "$3/bin"
 	ln -s "${1%/bin/*}"/{lib,share} "$3"
-	perl -0777 -pe "$2" "$1" >"$3/bin/qemu-system-x86_64" || die "cannot mend $1; the QEMU of Debian 12 or 13 is expected"
+	perl -0777 -pe "$2" "$1" >"$3/bin/qemu-system-x86_64" || die "cannot mend $1; see mend_for, which knows Debian's QEMU 7.2 and 10.0"
 	chmod +x "$3/bin/qemu-system-x86_64"
 }
 
 # use_mended EXECUTABLE FAULT...: adds to the array `qemu` a copy of the executable without these faults.
 use_mended() {
 	local fault substitutions='' name
-	for fault in "${@:2}"; do substitutions+="${mend_for[$fault]} == 1 or exit 1;"; done
+	for fault in "${@:2}"; do substitutions+="${mend_for[$fault]} == 1 or die qq(no single place has the fault $fault\\n);"; done
 	name=qemu-mended-$({ stat -c '%n %s %Y' "$1" && echo "$substitutions"; } | digest)
 	cached "$name" mend_qemu "$1" "$substitutions"
 	qemu+=("$cache/$name/bin/qemu-system-x86_64")
@@ -65,11 +65,11 @@ use_mended() {
 
 # With two processors and Linux guests, QEMU 7.2 crashes the kernel (threaded) or stalls the guests (round-robin).
 choose_qemu() {
-	local root=$cache/qemu-10/usr libraries=$cache/qemu-10/usr/lib/x86_64-linux-gnu
+	local root=$cache/qemu-10/usr libraries=$cache/qemu-10/usr/lib/x86_64-linux-gnu system
 	if [ "$processors" = 1 ]; then
 		need qemu-system-x86_64
-		qemu=()
-		if $counting; then use_mended "$(command -v qemu-system-x86_64)" repeat; else qemu=(qemu-system-x86_64); fi
+		system=$(realpath "$(command -v qemu-system-x86_64)") qemu=()
+		if $counting; then use_mended "$system" repeat; else qemu=(qemu-system-x86_64); fi
 	else
 		cached qemu-10 fetch_qemu_10
 		qemu=(env "QEMU_MODULE_DIR=$libraries/qemu" "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries")

@@ -76,7 +76,7 @@ void process_raise_descriptor_limit(void)
 	}
 }
 
-void process_shed_memory(void)
+__attribute__((noinline)) void process_shed_memory(void)
 {
 	/* The margin is for this frame and for madvise's. */
 	uintptr_t unused_end = align_down((uintptr_t)__builtin_frame_address(0) - KIB, PAGE_BYTES);

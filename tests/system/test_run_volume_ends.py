@@ -33,6 +33,11 @@ def host(tmp_path) -> Path:
     return tmp_path / "host"
 
 
+def heed_hang_ups() -> None:
+    """The tests may run under nohup."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def deliver(pid: int, *signals: signal.Signals) -> None:
     for number in signals:
         os.kill(pid, number)
@@ -143,13 +148,14 @@ def test_the_api_unmounts_when_its_terminal_hangs_up_twice(template, spawn, host
     assert_clean(tmp_path / "v.img")
 
 
-@pytest.mark.parametrize("second", [signal.SIGHUP, signal.SIGTERM])
-def test_only_a_second_signal_cuts_short_the_end_of_a_run_and_not_a_hang_up(template, host, tmp_path, second):
+@pytest.mark.parametrize("names", ["TERM HUP", "HUP HUP TERM", "TERM TERM"])
+def test_only_a_second_signal_cuts_short_the_end_of_a_run_and_hang_ups_do_not_count(template, host, tmp_path, names):
     mounts = ["--disk", f"{tmp_path}/v.img:/work:size=16M", "-v", f"{host}:/host"]
-    with started("run", "--template", template, "--grace", 2 * TIMEOUT, *mounts, *JOB) as process:
+    run = ["run", "--template", template, "--grace", 2 * TIMEOUT, *mounts, *JOB]
+    with started(*run, preexec_fn=heed_hang_ups) as process:
         wait_until((host / "ending").exists, "the run's end to begin")
-        deliver(process.pid, signal.SIGTERM, second)
-        if second == signal.SIGTERM:
+        deliver(process.pid, *(signal.Signals[f"SIG{name}"] for name in names.split()))
+        if names == "TERM TERM":
             assert process.wait(TIMEOUT) == 143 and b"had not finished" in process.stderr.read()
         else:
             (host / "go").touch()
@@ -160,9 +166,10 @@ def test_only_a_second_signal_cuts_short_the_end_of_a_run_and_not_a_hang_up(temp
 def test_the_first_signal_does_not_cut_short_a_job_that_is_ending(template, host, tmp_path):
     mounts = ["--disk", f"{tmp_path}/v.img:/work:size=16M", "-v", f"{host}:/host"]
     with private_names():
-        output("run", "--template", template, "-d", "--rm", "--name", "job", "--grace", TIMEOUT, *mounts, *JOB)
+        run = ["run", "--template", template, "-d", "--rm", "--name", "job", "--grace", TIMEOUT, *mounts, *JOB]
+        output(*run, preexec_fn=heed_hang_ups)
         wait_until((host / "ending").exists, "the job's end to begin")
-        deliver(listed()["job"]["pid"], signal.SIGTERM, signal.SIGHUP)
+        deliver(listed()["job"]["pid"], signal.SIGHUP, signal.SIGTERM)
         (host / "go").touch()
         wait_until(lambda: not listed(), "the VM's end")
         assert not listed("--all")

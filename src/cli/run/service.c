@@ -173,8 +173,6 @@ static int stop(struct session *session)
 	int result;
 
 	session->listener.sandbox = NULL;
-	watch->timeout_end = UINT64_MAX;
-	watch->network = -1;
 	if (status == VMM_STATUS_TIMED_OUT || status == VMM_STATUS_FAILED)
 		listener_note(&session->listener, session->listener.record.header.state, status);
 	result = vmm_sandbox_stop(session->sandbox, watch_grace_ms(watch), &job, &session->error);

@@ -240,8 +240,6 @@ int session_unmount(struct session *session, int status)
 		return status ? status : session_fail(session, result, NULL);
 	session->listener.sandbox = NULL;
 	watch->phase = PHASE_FINISHING;
-	watch->timeout_end = UINT64_MAX;
-	watch->grace_end = 0;
 	result = vmm_sandbox_stop(session->sandbox, (uint32_t)min_u64(grace_ns / NS_PER_MS, INT32_MAX), &job,
 				  &session->error);
 	if (!result)

@@ -87,11 +87,8 @@ static int take_signal(struct watch *watch)
 		vmm_sandbox_signal(watch->command, number, NULL);
 	if (number == SIGWINCH || number == SIGUSR1 || number == SIGUSR2)
 		return 0;
-	/* Only a second signal cuts a stop short, but a closing terminal sends this twice, and systemd after SIGTERM.
-	 */
-	if (number == SIGHUP && watch->stop_signals)
-		return 0;
-	watch->stop_signals++;
+	/* A closing terminal sends SIGHUP twice, and systemd sends it along with SIGTERM. */
+	watch->stop_signals += number != SIGHUP;
 	/* `vmm stop --grace` sends its value along. */
 	if (number == SIGTERM && info.ssi_code == SI_QUEUE && info.ssi_int >= 0)
 		watch->grace_ns = (uint64_t)info.ssi_int * NS_PER_MS;
@@ -161,9 +158,13 @@ int watch_job(struct watch *watch, struct vmm_job *job, struct vmm_outcome *outc
 
 int watch_wait_for_stop(struct watch *watch, struct vmm_job *stop, uint64_t deadline)
 {
-	int result = watch_wait(watch, vmm_sandbox_job_fd(stop), -1, deadline);
+	int result;
 
-	if (result == -ECANCELED && watch->stop_signals == 1)
+	watch->network = -1;
+	watch->timeout_end = UINT64_MAX;
+	watch->grace_end = 0;
+	do
 		result = watch_wait(watch, vmm_sandbox_job_fd(stop), -1, deadline);
+	while (result == -ECANCELED && watch->stop_signals < 2);
 	return result;
 }

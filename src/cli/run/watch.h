@@ -25,7 +25,7 @@ struct watch {
 	uint64_t timeout_end;  /* UINT64_MAX for none */
 	uint64_t grace_end;    /* 0 unless the grace period has begun */
 	uint64_t grace_ns;     /* `vmm stop` can change it */
-	uint32_t stop_signals; /* how many have come */
+	uint32_t stop_signals; /* how many have come, without SIGHUP */
 	int status;            /* after -ECANCELED: the exit status that says why */
 };
 
