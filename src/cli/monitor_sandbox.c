@@ -1,6 +1,7 @@
 #include "cli/monitor_sandbox.h"
 
 #include <signal.h>
+#include <string.h>
 
 #include "api/logger.h"
 #include "api/sandbox.h"
@@ -108,16 +109,21 @@ static int find_image(const char *reference, enum api_pull when, bool may_run_he
 		[API_PULL_ALWAYS] = IMAGE_PULL_ALWAYS,
 		[API_PULL_NEVER] = IMAGE_PULL_NEVER,
 	};
-	static struct image_file file;
+	static char *latest;
 	struct image_pull pull = {
 		.reference = reference,
 		.when = whens[when],
 		.limits = IMAGE_DEFAULT_LIMITS,
 		.only_cached = !may_run_helpers,
 	};
+	struct image_file file;
+	int result = image_pull(&pull, &file, error);
 
-	*path = file.path;
-	return image_pull(&pull, &file, error);
+	if (result < 0)
+		return result;
+	free(latest);
+	*path = latest = strdup(file.path);
+	return latest ? 0 : error_no_memory(error);
 }
 
 static int find_parent(const char *from, const char *scratch_dir, struct vmm_error *error)

@@ -1,6 +1,7 @@
 #include "cli/run/pull.h"
 
 #include <signal.h>
+#include <string.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -26,7 +27,6 @@ static void set_alarm(uint64_t ns)
 
 int run_pull(struct run_options *options, struct vmm_error *error)
 {
-	static struct image_file file;
 	struct image_pull pull = {
 		.reference = options->image,
 		.when = options->pull,
@@ -35,6 +35,7 @@ int run_pull(struct run_options *options, struct vmm_error *error)
 	};
 	uint64_t start = clock_now();
 	sighandler_t earlier = signal(SIGALRM, give_up);
+	struct image_file file;
 	int result;
 
 	set_alarm(options->timeout_ns);
@@ -43,6 +44,8 @@ int run_pull(struct run_options *options, struct vmm_error *error)
 	signal(SIGALRM, earlier);
 	if (options->timeout_ns)
 		options->timeout_ns -= min_u64(clock_now() - start, options->timeout_ns - 1);
-	options->sandbox.image = file.path;
-	return error_blame(error, result, "image");
+	if (result < 0)
+		return error_blame(error, result, "image");
+	options->sandbox.image = strdup(file.path); /* for as long as the process lives */
+	return options->sandbox.image ? 0 : error_no_memory(error);
 }
