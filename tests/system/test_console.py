@@ -211,7 +211,8 @@ def test_terminal_is_raw_and_then_as_it_was(spawn, ending, status):
     master, slave = os.openpty()
     with open(master, "r+b", buffering=0) as keyboard, open(slave, "r+b", buffering=0) as terminal:
         before = termios.tcgetattr(terminal), fcntl.fcntl(terminal, fcntl.F_GETFL)
-        vm = spawn(small_config(args="mode=echo"), stdin=terminal, stdout=terminal, prefix=["setsid", "--ctty"])
+        prefix = ["env", "--default-signal=INT", "setsid", "--ctty"]  # a shell's background job ignores it
+        vm = spawn(small_config(args="mode=echo"), stdin=terminal, stdout=terminal, prefix=prefix)
         wait_for_output(keyboard)
         assert not termios.tcgetattr(terminal)[3] & (termios.ICANON | termios.ECHO)
         if ending == "reset":
