@@ -312,8 +312,10 @@ static int repeat_kick(const struct kvm *kvm, const struct kvm_vcpu *vcpu, const
 	    !(cpuid_get(&state->cpuid, KVM_CPUID_FEATURES, 0, VMM_CPUID_EAX) & BIT(KVM_FEATURE_PV_UNHALT)))
 		return 0;
 	/* Restoring asynchronous page faults queues a notice for the guest, whose delivery erases the kick on
-	 * Linux 6.18. This delivers it now. KVM refuses that if the guest is not offered them. */
-	transfer_msrs(vcpu->fd, true, &acknowledge, 1, NULL);
+	 * Linux 6.18. This delivers it now. KVM takes no such MSR if the guest is not offered them. */
+	result = transfer_msrs(vcpu->fd, true, &acknowledge, 1, error);
+	if (result < 0)
+		return result;
 	result = kvm_ioctl(kvm->vm, KVM_SIGNAL_MSI, &kick, error);
 	return result < 0 && result != -EPERM ? result : 0; /* EPERM: its local APIC is off */
 }
@@ -343,8 +345,6 @@ static int load_vcpu(const struct kvm *kvm, struct vcpu *vcpu, struct vcpu_state
 		result = load_msrs(fd, state, error);
 	if (!result)
 		result = kvm_ioctl(fd, KVM_SET_VCPU_EVENTS, &state->events, error);
-	if (!result && vcpu->group->count > 1)
-		result = repeat_kick(kvm, &vcpu->kvm, state, error);
 	ioctl(fd, KVM_KVMCLOCK_CTRL, 0); /* as after a pause */
 	return result;
 }
@@ -433,6 +433,8 @@ int kvm_state_load(const struct kvm *kvm, struct vcpu_group *group, struct state
 			revise_msrs(state, missed_ms);
 			result = load_vcpu(kvm, &group->vcpus[i], state, error);
 		}
+		if (!result && group->count > 1)
+			result = repeat_kick(kvm, &group->vcpus[i].kvm, state, error);
 		if (result < 0)
 			return error_prefix(error, result, "vCPU %u", i);
 	}

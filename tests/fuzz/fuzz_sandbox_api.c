@@ -48,6 +48,12 @@ __typeof__(vmm_sandbox_job_fd) __wrap_vmm_sandbox_job_fd;
 __typeof__(vmm_sandbox_wait) __wrap_vmm_sandbox_wait;
 __typeof__(vmm_sandbox_release) __wrap_vmm_sandbox_release;
 __typeof__(vmm_sandbox_save) __wrap_vmm_sandbox_save;
+__typeof__(vmm_sandbox_check_network) __wrap_vmm_sandbox_check_network;
+
+int __wrap_vmm_sandbox_check_network(UNUSED const struct vmm_sandbox *sandbox, UNUSED struct vmm_error *error)
+{
+	return 0;
+}
 
 int __wrap_vmm_sandbox_save(UNUSED struct vmm_sandbox *sandbox, UNUSED const char *template_dir,
 			    UNUSED struct vmm_error *error)
